@@ -1,0 +1,137 @@
+//! Every chip's standing at one revision, as the API spells it.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use super::{topology::number, v1};
+use crate::{
+    lease::{ChipSet, ChipState, Holder, Lease, Machine, Observation},
+    platform::Platform,
+    topology::{Chip, Slot, Topology},
+};
+
+const MOST_SHAPES: usize = 5;
+
+impl From<ChipState> for v1::ChipState {
+    fn from(state: ChipState) -> Self {
+        match state {
+            ChipState::Free => Self::Free,
+            ChipState::Leased => Self::Leased,
+            ChipState::Draining => Self::Draining,
+            ChipState::Foreign => Self::Foreign,
+            ChipState::Cordoned => Self::Cordoned,
+            ChipState::Unavailable => Self::Unavailable,
+        }
+    }
+}
+
+/// What is attached to one chip.
+#[derive(Clone, Copy, Default)]
+struct Facts<'a> {
+    lease: Option<&'a Lease>,
+    cordon: Option<&'a Arc<str>>,
+    observation: Option<&'a Observation>,
+}
+
+pub struct Inventory<'a> {
+    topology: &'a Topology,
+    machine: &'a Machine,
+    grantable: ChipSet,
+    /// By slot.
+    facts: Vec<Facts<'a>>,
+}
+
+impl<'a> Inventory<'a> {
+    pub fn new(topology: &'a Topology, machine: &'a Machine) -> Self {
+        let mut facts = vec![Facts::default(); topology.chips().len()];
+        for lease in machine.holders() {
+            lease.chips.iter().for_each(|&slot| facts[slot].lease = Some(lease));
+        }
+        machine.cordons().for_each(|(slot, reason)| facts[slot].cordon = Some(reason));
+        machine.observations().for_each(|(slot, observation)| facts[slot].observation = Some(observation));
+        Self { topology, machine, grantable: machine.grantable(), facts }
+    }
+
+    pub fn summary(&self) -> v1::Summary {
+        let shapes = self.machine.grid().largest_shapes(&self.grantable, MOST_SHAPES);
+        v1::Summary {
+            free_chips: self.machine.free().len() as i32,
+            waiters: self.machine.waiters().len() as i32,
+            largest_free_shapes: shapes.iter().map(ToString::to_string).collect(),
+        }
+    }
+
+    /// By id.
+    pub fn all(&self) -> Vec<v1::ChipStatus> {
+        self.topology.chips().iter().map(|chip| self.status(chip)).collect()
+    }
+
+    /// By id.
+    pub fn changed_since(&self, earlier: &Self) -> Vec<v1::ChipStatus> {
+        let changed =
+            self.topology.chips().iter().filter(|chip| self.standing(chip.slot) != earlier.standing(chip.slot));
+        changed.map(|chip| self.status(chip)).collect()
+    }
+
+    /// Those of these chips that a new request could not be given.
+    pub fn blockers(&self, slots: &[Slot]) -> Vec<v1::ChipStatus> {
+        let blocked = slots.iter().filter(|&&slot| !self.grantable.contains(slot));
+        let mut statuses: Vec<_> = blocked.map(|&slot| self.status(self.topology.chip_in(slot))).collect();
+        statuses.sort_unstable_by_key(|status| status.id);
+        statuses
+    }
+
+    /// All that a chip's status is made from, in a form that is quick to compare.
+    fn standing(&self, slot: Slot) -> (ChipState, bool, Option<u64>, Option<&Arc<str>>, Option<&Observation>) {
+        let Facts { lease, cordon, observation } = self.facts[slot];
+        (self.machine.chip_state(slot), self.grantable.contains(slot), lease.map(|lease| lease.id), cordon, observation)
+    }
+
+    fn status(&self, chip: &Chip) -> v1::ChipStatus {
+        let Facts { lease, cordon, observation } = self.facts[chip.slot];
+        let state = self.machine.chip_state(chip.slot);
+        let unverified = observation.and_then(|seen| seen.unverified.as_deref());
+        let elsewhere = (!self.machine.reach().contains(&chip.slot)).then_some("leased by its own host's daemon");
+        let unavailable = elsewhere.or(observation.and_then(|seen| seen.unavailable.as_deref()));
+        v1::ChipStatus {
+            id: number(chip.id),
+            state: v1::ChipState::from(state).into(),
+            holders: observation.iter().flat_map(|seen| &seen.holders).map(|holder| self.holder(holder)).collect(),
+            host_id: number(chip.host_id),
+            index: number(chip.index),
+            lease_id: lease.map(|lease| lease.id.to_string()).unwrap_or_default(),
+            owner: lease.map(|lease| lease.request.owner.to_string()).unwrap_or_default(),
+            reason: unavailable.or(cordon.map(|reason| &**reason)).or(unverified).unwrap_or_default().to_owned(),
+            cordoned: cordon.is_some(),
+            earmarked: state == ChipState::Free && !self.grantable.contains(chip.slot),
+            unverified: unverified.is_some(),
+        }
+    }
+
+    fn holder(&self, holder: &Holder) -> v1::Holder {
+        let is_its_job = |lease: &&Arc<Lease>| lease.request.job.is_some_and(|job| holder.lineage.contains(&job));
+        v1::Holder {
+            pid: holder.pid as i32,
+            user: holder.user.clone(),
+            command: holder.command.clone(),
+            started: Some(holder.started.into()),
+            lease_id: self.machine.holders().find(is_its_job).map(|lease| lease.id.to_string()).unwrap_or_default(),
+        }
+    }
+}
+
+pub fn gke_labels(platform: &Platform) -> BTreeMap<String, String> {
+    let topology = &platform.topology;
+    let Some((generation, accelerator)) = topology
+        .generation
+        .and_then(|generation| Some((generation, generation.gke_accelerator(topology.hosts().len())?)))
+    else {
+        return BTreeMap::new();
+    };
+    [
+        ("gke-tpu-accelerator", accelerator.to_owned()),
+        ("gke-tpu-topology", generation.spell(topology.chip_bounds)),
+        ("gke-accelerator-count", topology.chips_per_host().to_string()),
+    ]
+    .map(|(name, value)| (format!("cloud.google.com/{name}"), value))
+    .into()
+}

@@ -1,0 +1,120 @@
+//! The gRPC API: generated messages, and conversions to and from them.
+
+pub(crate) mod inventory;
+pub(crate) mod lease;
+pub(crate) mod request;
+pub(crate) mod topology;
+
+use std::{
+    error::Error as _,
+    marker::PhantomData,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use prost::Message;
+use tonic::{Status, codec::BufferSettings};
+use tonic_prost::{ProstDecoder, ProstEncoder};
+
+use crate::error::{Code, Error};
+
+/// The messages, clients and servers of `proto/tpud/v1`.
+#[allow(clippy::all, unused_qualifications)]
+pub mod v1 {
+    tonic::include_proto!("tpud.v1");
+}
+
+#[allow(clippy::all, unused_qualifications)]
+pub(crate) mod driver {
+    tonic::include_proto!("tpud.driver.v1");
+}
+
+/// A `FileDescriptorSet` of the public API, with its comments.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/public_descriptors.bin"));
+
+pub const DEFAULT_PORT: u16 = 8460;
+/// The daemon's Unix socket if it may create that, and otherwise [`SHARED_SOCKET`].
+pub const SYSTEM_SOCKET: &str = "/run/tpud/tpud.sock";
+/// In Linux's abstract namespace, where any user's daemon can listen and every user's client can look.
+pub const SHARED_SOCKET: &str = "@tpud";
+
+/// A socket's name as the kernel takes it: there a leading NUL, and not `@`, marks the abstract namespace.
+pub(crate) fn socket_address(name: &Path) -> PathBuf {
+    name.to_str()
+        .and_then(|name| name.strip_prefix('@'))
+        .map_or_else(|| name.to_owned(), |name| format!("\0{name}").into())
+}
+
+/// Marks the UNAVAILABLE of a daemon that is stopping, which a library's UNAVAILABLE must not be mistaken for.
+const STOPPING: &str = "tpud-stopping";
+
+pub(crate) type Reply<T> = Result<tonic::Response<T>, Status>;
+
+pub(crate) fn stopping() -> Status {
+    let mut status = Status::unavailable("the daemon is stopping; direct leases live on, so try again shortly");
+    status.metadata_mut().insert(STOPPING, 1.into());
+    status
+}
+
+/// Whether the status was made by the transport, and is no answer from the other end.
+pub(crate) fn is_broken_connection(status: &Status) -> bool {
+    status.source().is_some()
+}
+
+/// Whether the same call may work once the daemon is back.
+pub(crate) fn is_outage(status: &Status) -> bool {
+    is_broken_connection(status) || status.metadata().contains_key(STOPPING)
+}
+
+impl From<Error> for Status {
+    fn from(Error { code, mut message }: Error) -> Self {
+        // The message travels in a header, where clients allow 8 KiB and a byte may take three.
+        const LONGEST: usize = 2000;
+        if let Some(cut) = message.char_indices().map(|(at, _)| at).find(|&at| at >= LONGEST) {
+            message.replace_range(cut.., "...");
+        }
+        Self::new(code.0.into(), message)
+    }
+}
+
+impl From<Status> for Error {
+    fn from(status: Status) -> Self {
+        Self { code: Code(status.code().into()), message: status.message().to_owned() }
+    }
+}
+
+/// Saturates at the 10,000 years that the type allows.
+pub fn duration(duration: Duration) -> prost_types::Duration {
+    prost_types::Duration {
+        seconds: duration.as_secs().min(315_576_000_000) as i64,
+        nanos: duration.subsec_nanos() as i32,
+    }
+}
+
+/// Prost's codec with small first buffers: its usual 16 KiB a call would be most of what a waiter costs.
+pub struct Codec<T, U>(PhantomData<(T, U)>);
+
+impl<T, U> Default for Codec<T, U> {
+    fn default() -> Self {
+        Self(PhantomData)
+    }
+}
+
+fn buffers() -> BufferSettings {
+    BufferSettings::new(1000, 32 * 1024)
+}
+
+impl<T: Message + 'static, U: Message + Default + 'static> tonic::codec::Codec for Codec<T, U> {
+    type Encode = T;
+    type Decode = U;
+    type Encoder = ProstEncoder<T>;
+    type Decoder = ProstDecoder<U>;
+
+    fn encoder(&mut self) -> Self::Encoder {
+        ProstEncoder::new(buffers())
+    }
+
+    fn decoder(&mut self) -> Self::Decoder {
+        ProstDecoder::new(buffers())
+    }
+}

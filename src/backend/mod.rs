@@ -1,0 +1,77 @@
+//! Device libraries behind one trait. All FFI is here, and runs only in a driver process.
+
+#[allow(unsafe_code)]
+mod legacy;
+#[allow(unsafe_code)]
+mod library;
+#[allow(unsafe_code)]
+mod pjrt;
+mod simulator;
+mod source;
+
+pub use pjrt::layouts as pjrt_layouts;
+use serde::{Deserialize, Serialize};
+pub use source::{Abi, LibrarySource, OptionValue, PluginOption, Source};
+
+use self::library::Library;
+use crate::{
+    error::{Result, fail},
+    topology::Layout,
+};
+
+/// What a platform says about itself.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Survey {
+    pub name: String,
+    pub version: String,
+    /// `None` for the simulator.
+    pub abi: Option<Abi>,
+    pub layout: Layout,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MemoryStats {
+    pub bytes_in_use: Option<i64>,
+    pub peak_bytes_in_use: Option<i64>,
+    pub bytes_limit: Option<i64>,
+    pub num_allocs: Option<i64>,
+    pub largest_alloc_size: Option<i64>,
+    pub largest_free_block_bytes: Option<i64>,
+}
+
+pub trait Backend: Send + Sync {
+    fn survey(&self) -> Result<Survey>;
+
+    /// The devices that this process can see.
+    fn device_count(&self) -> usize;
+
+    fn open(&self, ordinal: usize) -> Result<Box<dyn NodeContext>>;
+}
+
+/// One device, held open until this is dropped.
+pub trait NodeContext: Send + Sync {
+    fn memory_stats(&self) -> Result<MemoryStats>;
+}
+
+pub fn load(source: &Source) -> Result<Box<dyn Backend>> {
+    let source = match source {
+        &Source::Simulator { slice, host_id } => return Ok(Box::new(simulator::Simulator { slice, host_id })),
+        Source::Library(source) => source,
+    };
+    let library = Library::open(source)?;
+    let abi = match source.abi {
+        Some(abi) => abi,
+        None if library.has(pjrt::ENTRY_POINT) => Abi::Pjrt,
+        None if library.has(legacy::ENTRY_POINT) || library.has("TpuPlatform_New") => Abi::Legacy,
+        None => fail!(
+            FAILED_PRECONDITION,
+            "it is not a device library: it exports neither {} nor {}",
+            pjrt::ENTRY_POINT,
+            legacy::ENTRY_POINT
+        ),
+    };
+    Ok(match abi {
+        Abi::Pjrt => Box::new(pjrt::Pjrt::load(library, &source.options)?),
+        Abi::Legacy => Box::new(legacy::Legacy::load(library)?),
+    })
+}

@@ -1,0 +1,43 @@
+//! `tpud leases`.
+
+use std::process::ExitCode;
+
+use super::{
+    arguments::{Label, label_map},
+    render,
+    session::Session,
+};
+use crate::{api::v1, text};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Show just this lease, with its labels and environment
+    #[arg(conflicts_with_all = ["owner", "label"])]
+    lease: Option<String>,
+    /// Only this owner's
+    #[arg(long, value_name = "NAME")]
+    owner: Option<String>,
+    /// Only those with this label. Repeatable
+    #[arg(long, value_name = "KEY=VALUE")]
+    label: Vec<Label>,
+}
+
+pub async fn run(session: &Session, Arguments { lease, owner, label }: Arguments) -> anyhow::Result<ExitCode> {
+    if let Some(lease_id) = lease {
+        let reply = session.client.leases().get_lease(v1::GetLeaseRequest { lease_id, secret: String::new() }).await?;
+        return session.print(reply.get_ref(), |reply| {
+            let pairs = reply.lease.iter().flat_map(|lease| [("label", &lease.labels), ("env", &lease.env)]);
+            let lines =
+                pairs.flat_map(|(kind, map)| map.iter().map(move |(key, value)| format!("{kind} {key}={value}")));
+            render::leases(reply.lease.as_slice())
+                + &lines.map(|line| text::printable(&line) + "\n").collect::<String>()
+        });
+    }
+    let request =
+        v1::ListLeasesRequest { owner: owner.unwrap_or_default(), labels: label_map(label), ..Default::default() };
+    let reply = v1::ListLeasesResponse { leases: session.client.list_leases(request).await?, ..Default::default() };
+    session.print(
+        &reply,
+        |reply| if reply.leases.is_empty() { "No leases.".to_owned() } else { render::leases(&reply.leases) },
+    )
+}

@@ -1,0 +1,117 @@
+//! The daemon's replies, as text for people. Whatever comes from the daemon is made printable on the way.
+
+pub mod grid;
+pub mod overview;
+
+use std::{
+    io::Write,
+    time::{Duration, SystemTime},
+};
+
+use itertools::Itertools;
+use tabwriter::TabWriter;
+
+use crate::{api::v1, text};
+
+pub fn table<const COLUMNS: usize>(
+    headings: [&str; COLUMNS],
+    rows: impl IntoIterator<Item = [String; COLUMNS]>,
+) -> String {
+    let rows = rows.into_iter().map(|row| row.iter().map(|cell| text::printable(cell)).join("\t"));
+    let mut aligned = TabWriter::new(Vec::new());
+    let written = aligned.write_all([headings.join("\t")].into_iter().chain(rows).join("\n").as_bytes());
+    let bytes = written.ok().and_then(|()| aligned.into_inner().ok()).expect("a vector takes any write");
+    String::from_utf8_lossy(&bytes).lines().map(|line| format!("{}\n", line.trim_end())).collect()
+}
+
+/// `CHIP_STATE_FREE` as `free`.
+pub fn constant(name: &str, prefix: &str) -> String {
+    name.trim_start_matches(prefix).to_lowercase()
+}
+
+pub fn span(duration: Option<prost_types::Duration>) -> String {
+    text::span(duration.and_then(|duration| duration.try_into().ok()).unwrap_or_default())
+}
+
+pub fn age(since: Option<prost_types::Timestamp>) -> String {
+    let elapsed = since.and_then(|since| SystemTime::try_from(since).ok()?.elapsed().ok());
+    text::span(Duration::from_secs(elapsed.unwrap_or_default().as_secs()))
+}
+
+fn size(bounds: Option<v1::Coordinates>) -> String {
+    let bounds = bounds.unwrap_or_default();
+    format!("{}x{}x{}", bounds.x(), bounds.y(), bounds.z())
+}
+
+pub fn headline(topology: &v1::GetTopologyResponse) -> String {
+    let name = [&topology.accelerator_type, &topology.platform].into_iter().find(|name| !name.is_empty());
+    let simulated = if topology.simulated() { " (simulated)" } else { "" };
+    let chips = match topology.flat {
+        true => text::count(topology.devices.len(), "device"),
+        false => format!("{} chips", size(topology.chip_bounds)),
+    };
+    let hosts = text::count(topology.host_count() as usize, "host");
+    format!("{}{simulated}: {chips} on {hosts}", text::printable(name.map_or("", |name| name)))
+}
+
+/// "chips 0-1 of host 0".
+pub fn place(chips: &[v1::Chip]) -> String {
+    let hosts = chips.iter().map(v1::Chip::host_id).sorted_unstable().dedup().collect_vec();
+    let plural = |count: usize| if count == 1 { "" } else { "s" };
+    let ids = text::ranges(chips.iter().map(v1::Chip::id));
+    format!("chip{} {ids} of host{} {}", plural(chips.len()), plural(hosts.len()), text::ranges(hosts))
+}
+
+pub fn notice(notice: &v1::Notice) -> String {
+    let message = text::printable(&notice.message);
+    if notice.remaining.is_some() { format!("{message}; ends in {}", span(notice.remaining)) } else { message }
+}
+
+pub fn devices(devices: &[v1::Device]) -> String {
+    let rows = devices.iter().map(|device| {
+        let at = device.chip.unwrap_or_default();
+        [
+            device.ordinal().to_string(),
+            device.id().to_string(),
+            device.host_id().to_string(),
+            device.chip_id().to_string(),
+            format!("{},{},{}", at.x(), at.y(), at.z()),
+            device.core_index().to_string(),
+            if device.unusable_reason.is_empty() {
+                String::new()
+            } else {
+                format!("unusable: {}", device.unusable_reason)
+            },
+        ]
+    });
+    table(["ORDINAL", "DEVICE", "HOST", "CHIP", "AT", "CORE", ""], rows)
+}
+
+pub fn leases(leases: &[v1::Lease]) -> String {
+    let rows = leases.iter().sorted_by_key(|lease| lease.queue_position).map(|lease| {
+        let notes = [
+            lease.hosted.then(|| "hosted".to_owned()),
+            lease.preemptible.then(|| "preemptible".to_owned()),
+            lease.expires_in.map(|left| format!("expires in {}", span(Some(left)))),
+            lease.notice.as_ref().map(notice),
+            lease.ending.as_ref().map(|ending| ending.message.clone()),
+        ];
+        let (state, chips) = match lease.queue_position {
+            0 => (
+                constant(lease.state().as_str_name(), "LEASE_STATE_"),
+                text::ranges(lease.chips.iter().map(v1::Chip::id)),
+            ),
+            place => (format!("waiting #{place}"), format!("({})", lease.demand)),
+        };
+        [
+            lease.id.clone(),
+            state,
+            lease.owner.clone(),
+            lease.name.clone(),
+            chips,
+            age(lease.since),
+            notes.iter().flatten().join(", "),
+        ]
+    });
+    table(["LEASE", "STATE", "OWNER", "NAME", "CHIPS", "AGE", ""], rows)
+}

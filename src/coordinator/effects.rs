@@ -1,0 +1,57 @@
+//! What the coordinator does about a change once it is durable.
+
+use std::time::SystemTime;
+
+use itertools::Itertools;
+
+use super::Task;
+use crate::{
+    lease::{Effect, Lease},
+    text,
+};
+
+impl Task {
+    pub(super) fn run_effect(&mut self, effect: Effect) {
+        match effect {
+            Effect::Changed(id) => self.followers.changed(&self.machine, id),
+            Effect::Granted { lease, waited } => {
+                self.metrics.granted(waited);
+                tracing::info!(
+                    lease = lease.id,
+                    fence = lease.fence,
+                    owner = &*lease.request.owner,
+                    name = lease.request.name,
+                    chips = self.chip_ids(&lease),
+                    hosted = lease.request.hosted,
+                    waited_s = waited.as_secs_f64(),
+                    "lease granted"
+                );
+            }
+            Effect::Ended { lease, ending } => {
+                self.followers.ended(&lease, &ending);
+                let lasted = SystemTime::now().duration_since(lease.since).unwrap_or_default();
+                let was_granted = lease.fence > 0;
+                self.metrics.ended(ending.cause, was_granted.then_some(lasted));
+                tracing::info!(
+                    lease = lease.id,
+                    owner = &*lease.request.owner,
+                    name = lease.request.name,
+                    chips = self.chip_ids(&lease),
+                    lasted_s = lasted.as_secs_f64(),
+                    why = &*ending.message,
+                    "{}",
+                    if was_granted { "lease ended" } else { "request ended" }
+                );
+            }
+            Effect::Open(lease) => {
+                let handle = self.handle.clone();
+                self.hosted.start(lease, move |event| handle.report(event));
+            }
+            Effect::Vacate(lease) => self.hosted.stop(lease.id),
+        }
+    }
+
+    fn chip_ids(&self, lease: &Lease) -> String {
+        text::ranges(lease.chips.iter().map(|&slot| self.platform.topology.chip_in(slot).id as i64).sorted_unstable())
+    }
+}

@@ -1,0 +1,113 @@
+//! Calls that are attached to a lease, and what they are told.
+
+use std::{collections::HashMap, sync::Arc};
+
+use tokio::sync::{mpsc, watch};
+use tonic::Status;
+
+use super::handle::Command;
+use crate::{
+    api,
+    lease::{Ending, Event, Lease, LeaseId, Machine, Phase, Scope},
+};
+
+#[derive(Clone)]
+pub struct Standing {
+    pub lease: Arc<Lease>,
+    pub queue_position: usize,
+    /// Set in the last standing. `lease` is then as it was just before.
+    pub ending: Option<Ending>,
+}
+
+/// Dropping it is a hang-up.
+pub struct Follower {
+    id: LeaseId,
+    standings: watch::Receiver<Standing>,
+    hang_up: Option<mpsc::UnboundedSender<Command>>,
+}
+
+impl Follower {
+    /// The first standing at once, and after that each change. A slow reader skips to the latest.
+    pub async fn next(&mut self) -> Result<Standing, Status> {
+        self.standings.changed().await.map_err(|_| api::stopping())?;
+        Ok(self.standings.borrow_and_update().clone())
+    }
+
+    /// The caller has what it came for, and is not hanging up.
+    pub fn finish(mut self) {
+        self.hang_up = None;
+    }
+}
+
+impl Drop for Follower {
+    fn drop(&mut self) {
+        if let Some(commands) = &self.hang_up {
+            // A coordinator that has stopped must not hear of it: shutdown is not a hang-up.
+            let _ = commands.send(Command { event: Event::Detach(self.id), reply: None });
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Followers {
+    by_lease: HashMap<LeaseId, watch::Sender<Standing>>,
+}
+
+/// `Acquire` stays attached only until its lease is granted.
+fn has_more_to_hear(lease: &Lease) -> bool {
+    lease.phase != Phase::Active || matches!(lease.request.scope, Scope::Stream { .. })
+}
+
+impl Followers {
+    pub fn attach(
+        &mut self,
+        machine: &Machine,
+        lease: &Arc<Lease>,
+        commands: &mpsc::UnboundedSender<Command>,
+    ) -> Follower {
+        let standing = Standing { lease: lease.clone(), queue_position: machine.queue_position(lease), ending: None };
+        let mut standings = match self.by_lease.get(&lease.id) {
+            Some(sender) => {
+                sender.send_replace(standing);
+                sender.subscribe()
+            }
+            None => {
+                let (sender, standings) = watch::channel(standing);
+                self.by_lease.extend(has_more_to_hear(lease).then_some((lease.id, sender)));
+                standings
+            }
+        };
+        standings.mark_changed();
+        Follower { id: lease.id, standings, hang_up: Some(commands.clone()) }
+    }
+
+    pub fn changed(&mut self, machine: &Machine, id: LeaseId) {
+        if let Some(sender) = self.by_lease.get(&id)
+            && let Ok(lease) = machine.live_lease(id)
+        {
+            sender.send_replace(Standing {
+                lease: lease.clone(),
+                queue_position: machine.queue_position(lease),
+                ending: None,
+            });
+            if !has_more_to_hear(lease) {
+                self.by_lease.remove(&id);
+            }
+        }
+    }
+
+    pub fn ended(&mut self, lease: &Arc<Lease>, ending: &Ending) {
+        if let Some(sender) = self.by_lease.remove(&lease.id) {
+            sender.send_replace(Standing { lease: lease.clone(), queue_position: 0, ending: Some(ending.clone()) });
+        }
+    }
+
+    pub fn announce_positions(&self, machine: &Machine) {
+        for (waiter, position) in machine.waiters().zip(1..) {
+            if let Some(sender) = self.by_lease.get(&waiter.id) {
+                sender
+                    .send_if_modified(|standing| std::mem::replace(&mut standing.queue_position, position) != position);
+            }
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! The one task that owns the leases.
+//!
+//! It takes whatever commands have queued up, applies them to the state machine, commits their records as one group,
+//! publishes a snapshot, runs their effects and only then replies. Nobody else changes anything, and no caller can
+//! cancel it halfway.
+
+mod effects;
+mod followers;
+mod handle;
+
+use std::{sync::Arc, time::Duration};
+
+pub use followers::{Follower, Standing};
+pub use handle::{Coordinator, Snapshot};
+use tokio::{
+    sync::{broadcast, mpsc, watch},
+    time::Instant,
+};
+use tokio_util::sync::CancellationToken;
+
+use self::{
+    followers::Followers,
+    handle::{Command, Outcome},
+};
+use crate::{
+    driver::HostedLeases,
+    error::{Error, Result},
+    lease::{Ending, Event, Lease, Machine, Outbox, Record, Time},
+    metrics::Metrics,
+    platform::Platform,
+    store::Store,
+};
+
+const LARGEST_GROUP: usize = 512;
+const RETRY_COMMIT_AFTER: Duration = Duration::from_secs(1);
+/// While any deadline is set the coordinator looks at the clock this often. Waking this much later than it meant to
+/// shows that the daemon was paused.
+const HEARTBEAT: Duration = Duration::from_secs(2);
+/// Waiters hear their new places after this long, plus a little for each: a long queue must not take all our time.
+const ANNOUNCE_AFTER: Duration = Duration::from_millis(20);
+const ANNOUNCE_AFTER_EACH: Duration = Duration::from_micros(500);
+const REVISIONS_KEPT: usize = 64;
+
+pub struct Task {
+    machine: Machine,
+    store: Store,
+    platform: Arc<Platform>,
+    hosted: Arc<HostedLeases>,
+    metrics: Arc<Metrics>,
+    handle: Coordinator,
+    commands: mpsc::UnboundedReceiver<Command>,
+    snapshots: watch::Sender<Snapshot>,
+    followers: Followers,
+    /// Facts whose commit failed. They go ahead of every later group, in order.
+    deferred: Vec<Command>,
+    retry_at: Option<Time>,
+    announce_at: Option<Time>,
+}
+
+impl Task {
+    pub fn new(
+        machine: Machine,
+        store: Store,
+        platform: Arc<Platform>,
+        hosted: Arc<HostedLeases>,
+        metrics: Arc<Metrics>,
+    ) -> Self {
+        let (sender, commands) = mpsc::unbounded_channel();
+        let snapshots = watch::Sender::new(Arc::new(machine.clone()));
+        let revisions = broadcast::Sender::new(REVISIONS_KEPT);
+        let handle =
+            Coordinator { commands: sender, snapshots: snapshots.subscribe(), revisions, started: Instant::now() };
+        let (followers, deferred, retry_at, announce_at) = Default::default();
+        Self {
+            machine,
+            store,
+            platform,
+            hosted,
+            metrics,
+            handle,
+            commands,
+            snapshots,
+            followers,
+            deferred,
+            retry_at,
+            announce_at,
+        }
+    }
+
+    pub fn handle(&self) -> Coordinator {
+        self.handle.clone()
+    }
+
+    /// Takes up stored state, after the `facts` that are known about the chips.
+    pub async fn restore(&mut self, facts: Vec<Event>, records: Vec<Record>, boot_id: &str) -> Result<()> {
+        let (now, mut out) = (self.handle.now(), Outbox::default());
+        for fact in &facts {
+            self.machine.apply(now, fact, &mut out)?;
+        }
+        self.machine.restore(now, records, boot_id, &mut out);
+        self.commit(&out.records).await?;
+        self.conclude(Vec::new(), Vec::new(), out);
+        Ok(())
+    }
+
+    pub async fn run(mut self, stop: CancellationToken) {
+        let alarm = tokio::time::sleep(Duration::ZERO);
+        let stopped = stop.cancelled();
+        tokio::pin!(alarm, stopped);
+        let mut is_alarm_set = true;
+        loop {
+            let mut group = Vec::new();
+            tokio::select! {
+                biased;
+                () = &mut stopped => break,
+                () = &mut alarm, if is_alarm_set => {
+                    is_alarm_set = false;
+                    if alarm.deadline().elapsed() > HEARTBEAT {
+                        group.push(Command { event: Event::Resumed, reply: None });
+                    }
+                    group.push(Command { event: Event::Tick, reply: None });
+                }
+                _ = self.commands.recv_many(&mut group, LARGEST_GROUP) => {}
+            }
+            self.process(group).await;
+
+            // An alarm that rings early is harmless, so it is only ever moved forward in time after it has rung.
+            if let Some(due) = self.next_alarm().filter(|&due| !is_alarm_set || due < alarm.deadline()) {
+                alarm.as_mut().reset(due);
+                is_alarm_set = true;
+            }
+        }
+        // The store is left as a crash would leave it, so there is just one way of coming back.
+        for lease in self.machine.holders().filter(|lease| lease.request.hosted && lease.fence > 0) {
+            self.followers.ended(lease, &Ending::daemon_stopped());
+        }
+    }
+
+    fn next_alarm(&self) -> Option<Instant> {
+        let now = self.handle.time();
+        let due = self.retry_at.or(self.machine.next_deadline()).into_iter().chain(self.announce_at).min()?;
+        Some(self.handle.started + due.clamp(now, now + HEARTBEAT))
+    }
+
+    async fn process(&mut self, mut group: Vec<Command>) {
+        group.splice(..0, self.deferred.drain(..));
+        let (now, mut out) = (self.handle.now(), Outbox::default());
+        let outcomes = group.iter().map(|command| self.machine.apply(now, &command.event, &mut out)).collect();
+        match self.commit(&out.records).await {
+            Ok(()) => {
+                if self.retry_at.take().is_some() {
+                    tracing::info!("state can be written again");
+                }
+                self.conclude(group, outcomes, out);
+            }
+            Err(error) => self.salvage(group, &error),
+        }
+        if self.announce_at.take_if(|due| *due <= now.time).is_some() {
+            self.followers.announce_positions(&self.machine);
+        }
+    }
+
+    async fn commit(&mut self, records: &[Record]) -> Result<()> {
+        if !records.is_empty() {
+            self.metrics.committed(self.store.commit(records).await?);
+        }
+        Ok(())
+    }
+
+    /// Goes back to the last commit. Requests that need no storing, renewals above all, are still served.
+    fn salvage(&mut self, group: Vec<Command>, error: &Error) {
+        self.metrics.commit_failures.inc();
+        let now = self.handle.now();
+        if self.retry_at.replace(now.time + RETRY_COMMIT_AFTER).is_none() {
+            tracing::error!(%error, "commit failed");
+        }
+        self.machine = Machine::clone(&self.snapshots.borrow());
+        let (requests, mut facts): (Vec<_>, Vec<_>) = group.into_iter().partition(|command| command.reply.is_some());
+        facts.dedup_by(|later, earlier| matches!((&later.event, &earlier.event), (Event::Tick, Event::Tick)));
+        self.deferred = facts;
+
+        let mut kept = Outbox::default();
+        let outcomes = requests.iter().map(|command| {
+            let (mut trial, mut out) = (self.machine.clone(), Outbox::default());
+            let outcome = trial.apply(now, &command.event, &mut out);
+            if !out.records.is_empty() {
+                return Err(error.clone());
+            }
+            self.machine = trial;
+            kept.effects.append(&mut out.effects);
+            outcome
+        });
+        let outcomes = outcomes.collect();
+        self.conclude(requests, outcomes, kept);
+    }
+
+    /// Lets everyone know: readers first, so that whoever has a reply finds its change in the snapshot.
+    fn conclude(&mut self, group: Vec<Command>, outcomes: Vec<Result<Option<Arc<Lease>>>>, out: Outbox) {
+        let snapshot = Arc::new(self.machine.clone());
+        if self.snapshots.send_replace(snapshot.clone()).revision() != snapshot.revision() {
+            let waiters = snapshot.waiters().len() as u32;
+            if waiters > 0 && self.announce_at.is_none() {
+                self.announce_at = Some(self.handle.time() + ANNOUNCE_AFTER + ANNOUNCE_AFTER_EACH * waiters);
+            }
+            // It fails only when nobody is watching.
+            let _ = self.handle.revisions.send(snapshot);
+        }
+
+        // Followers attach before the effects run, or one would miss a grant or an end from later in its own group.
+        let mut replies = Vec::new();
+        for (Command { event, reply }, outcome) in group.into_iter().zip(outcomes) {
+            let attaches = matches!(event, Event::Acquire { .. } | Event::Attach { .. });
+            let outcome = outcome.map(|lease| {
+                let followed = lease.as_ref().filter(|_| attaches);
+                let follower = followed.map(|lease| self.followers.attach(&self.machine, lease, &self.handle.commands));
+                Outcome { lease, follower }
+            });
+            replies.extend(reply.map(|reply| (reply, outcome)));
+        }
+        out.effects.into_iter().for_each(|effect| self.run_effect(effect));
+        for (reply, outcome) in replies {
+            // If the caller has gone, this drops its follower, which reports the hang-up.
+            let _ = reply.send(outcome);
+        }
+    }
+}

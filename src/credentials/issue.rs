@@ -1,0 +1,131 @@
+//! Makes a working set of credentials, or adds to one.
+
+use std::{
+    fs::{self, File},
+    io::Write,
+    os::unix::fs::{self as unix_fs, DirBuilderExt, MetadataExt, OpenOptionsExt},
+    path::{Path, PathBuf},
+    str::FromStr,
+};
+
+use anyhow::{Context, ensure};
+use itertools::Itertools;
+use rcgen::{
+    BasicConstraints, Certificate, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+    KeyUsagePurpose,
+};
+use toml_edit::{DocumentMut, Table, value};
+
+use super::*;
+use crate::secret;
+
+#[derive(Clone, Debug)]
+pub struct NewUser {
+    pub name: String,
+    pub role: Role,
+}
+
+impl FromStr for NewUser {
+    type Err = String;
+
+    /// `alice`, or `alice:admin`.
+    fn from_str(written: &str) -> Result<Self, String> {
+        let (name, role) = written.split_once([':', '=']).unwrap_or((written, "user"));
+        let name = name.trim();
+        // It becomes a folder's name, and X.509 allows a common name 64 characters.
+        let is_plain = name.chars().all(|c| c.is_alphanumeric() || "._-@".contains(c));
+        if !is_plain || name.len() > 64 || !name.starts_with(|c: char| c.is_alphanumeric() || c == '_') {
+            return Err("a name is up to 64 letters, digits and ._-@, and starts with a letter or digit".to_owned());
+        }
+        Ok(Self { name: name.to_owned(), role: role.parse()? })
+    }
+}
+
+/// Makes whatever the folder lacks. Naming `hosts` replaces the server's certificate, and naming a known user
+/// replaces that user's token and certificate. Returns the folder made for each user.
+pub fn issue(folder: &Path, hosts: &[String], users: &[NewUser]) -> anyhow::Result<Vec<PathBuf>> {
+    private_folder(folder)?;
+    if !fs::exists(folder.join(AUTHORITY))? {
+        let (mut params, key) = (named("tpud authority", Vec::new())?, KeyPair::generate()?);
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+        write(folder, AUTHORITY_KEY, &key.serialize_pem())?;
+        write(folder, AUTHORITY, &params.self_signed(&key)?.pem())?;
+    }
+    let read = |name: &str| {
+        fs::read_to_string(folder.join(name)).with_context(|| format!("cannot read {}", folder.join(name).display()))
+    };
+    let authority = read(AUTHORITY)?;
+    let issuer = Issuer::from_ca_cert_pem(&authority, KeyPair::from_pem(&read(AUTHORITY_KEY)?)?)?;
+    let sign = |mut params: CertificateParams, purpose| -> anyhow::Result<(Certificate, KeyPair)> {
+        let key = KeyPair::generate()?;
+        params.extended_key_usages = vec![purpose];
+        params.use_authority_key_identifier_extension = true;
+        Ok((params.signed_by(&key, &issuer)?, key))
+    };
+
+    if !hosts.is_empty() || !fs::exists(folder.join(SERVER_CERTIFICATE))? {
+        let own_name = nix::unistd::gethostname()?.to_string_lossy().into_owned();
+        let names =
+            ["localhost", "127.0.0.1", "::1", &own_name].into_iter().chain(hosts.iter().map(|host| host.trim()));
+        let names = names.unique().map(str::to_owned).collect_vec();
+        for name in hosts {
+            let is_valid =
+                tokio_rustls::rustls::pki_types::ServerName::try_from(name.trim().trim_start_matches("*.")).is_ok();
+            ensure!(is_valid, "{} is not a host name or an IP address; leave out any port", text::quoted(name));
+        }
+        let (certificate, key) = sign(named("tpud", names)?, ExtendedKeyUsagePurpose::ServerAuth)?;
+        write(folder, SERVER_KEY, &key.serialize_pem())?;
+        write(folder, SERVER_CERTIFICATE, &certificate.pem())?;
+    }
+
+    let mut listing: DocumentMut =
+        if fs::exists(folder.join(USERS))? { read(USERS)?.parse()? } else { DocumentMut::new() };
+    let mut handouts = Vec::new();
+    for NewUser { name, role } in users {
+        let (certificate, key) = sign(named(name, Vec::new())?, ExtendedKeyUsagePurpose::ClientAuth)?;
+        let (token, handout) = (secret::generate(), folder.join("users").join(name));
+        private_folder(&handout)?;
+        write(&handout, AUTHORITY, &authority)?;
+        write(&handout, CLIENT_CERTIFICATE, &certificate.pem())?;
+        write(&handout, CLIENT_KEY, &key.serialize_pem())?;
+        write(&handout, TOKEN, &token)?;
+        let entry = [
+            ("role", role.name().to_owned()),
+            ("token_sha256", Digest::of(token.as_bytes()).hex()),
+            ("certificate_sha256", Digest::of(certificate.der()).hex()),
+        ];
+        listing[name] = entry.into_iter().map(|(key, text)| (key, value(text))).collect::<Table>().into();
+        handouts.push(handout);
+    }
+    write(folder, USERS, &listing.to_string())?;
+    Ok(handouts)
+}
+
+fn named(common_name: &str, hosts: Vec<String>) -> anyhow::Result<CertificateParams> {
+    let mut params = CertificateParams::new(hosts)?;
+    params.distinguished_name.push(DnType::CommonName, common_name);
+    Ok(params)
+}
+
+fn private_folder(path: &Path) -> anyhow::Result<()> {
+    fs::DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(path)
+        .with_context(|| format!("cannot create {}", path.display()))
+}
+
+/// Replaces a file whole. It goes to its folder's owner, so that root can add users for a daemon that is not root.
+fn write(folder: &Path, name: &str, text: &str) -> anyhow::Result<()> {
+    let (path, draft) = (folder.join(name), folder.join(format!(".{name}.{}", secret::generate())));
+    let replace = || {
+        let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
+        unix_fs::fchown(&file, Some(folder.metadata()?.uid()), None)?;
+        file.write_all(text.as_bytes())?;
+        file.sync_all()?;
+        fs::rename(&draft, &path)?;
+        File::open(folder)?.sync_all()
+    };
+    replace().with_context(|| format!("cannot write {}", path.display()))
+}

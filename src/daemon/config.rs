@@ -1,0 +1,220 @@
+//! The settings of `tpud serve`. A flag overrides its variable, which overrides the config file.
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, ensure};
+use serde::Deserialize;
+use serde_with::{DisplayFromStr, OneOrMany, serde_as};
+
+use crate::{
+    backend::{Abi, PluginOption},
+    lease::Policy,
+    server::Limits,
+    text::Span,
+    toml_file,
+    topology::{Shape, Slice},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+#[serde_as]
+#[derive(Clone, Debug, Default, clap::Args, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// A TOML file with any of these settings, spelt like `state_dir`, and a [limits] table
+    #[arg(long, env = "TPUD_CONFIG", value_name = "FILE")]
+    #[serde(skip)]
+    config: Option<PathBuf>,
+
+    /// Simulate a slice, such as v4-32, v5e-8 or v5p:4x4x8
+    #[arg(long, env = "TPUD_SIMULATE", value_name = "TYPE", help_heading = "Hardware")]
+    #[serde_as(as = "Option<DisplayFromStr>")]
+    pub simulate: Option<Slice>,
+
+    /// Play only this host of the simulated slice
+    #[arg(long, env = "TPUD_HOST", value_name = "ID", help_heading = "Hardware")]
+    pub host: Option<usize>,
+
+    /// A device library to load, or `self` for symbols already in the process. Repeatable [default: find libtpu]
+    #[arg(long, env = "TPUD_LIBRARY", value_name = "PATH", help_heading = "Hardware")]
+    #[serde_as(as = "OneOrMany<_>")]
+    pub library: Vec<PathBuf>,
+
+    /// The interface to use where a library has both [default: pjrt]
+    #[arg(long, env = "TPUD_ABI", ignore_case = true, help_heading = "Hardware")]
+    pub abi: Option<Abi>,
+
+    /// The platform to lease, where there are several
+    #[arg(long, env = "TPUD_PLATFORM", value_name = "NAME", help_heading = "Hardware")]
+    pub platform: Option<String>,
+
+    /// An option for PJRT clients. Integers and booleans are passed as such. Repeatable
+    #[arg(long, env = "TPUD_PLUGIN_OPTION", value_name = "KEY=VALUE", help_heading = "Hardware")]
+    #[serde_as(as = "Vec<DisplayFromStr>")]
+    pub plugin_option: Vec<PluginOption>,
+
+    /// How long a library may take to load and answer [default: 60s]
+    #[arg(long, env = "TPUD_LIBRARY_TIMEOUT", value_name = "TIME", help_heading = "Hardware")]
+    library_timeout: Option<Span>,
+
+    /// The box that chips 0 and 1 form, where that has not been measured: 1x2x1 or 2x1x1 [default: 1x2x1]
+    #[arg(long, env = "TPUD_PAIR_SHAPE", value_name = "SHAPE", help_heading = "Hardware")]
+    #[serde_as(as = "Option<DisplayFromStr>")]
+    pub pair_shape: Option<Shape>,
+
+    /// The TCP address, or `off`. Beyond loopback it needs --credentials [default: 127.0.0.1:8460]
+    #[arg(long, env = "TPUD_LISTEN", value_name = "ADDR", help_heading = "Serving")]
+    pub listen: Option<String>,
+
+    /// The Unix socket [default: /run/tpud/tpud.sock if this user may create it, otherwise @tpud]
+    #[arg(long, env = "TPUD_SOCKET", value_name = "PATH", help_heading = "Serving")]
+    pub socket: Option<PathBuf>,
+
+    /// A folder made by `tpud credentials`. TCP then needs TLS and a token or certificate. SIGHUP reloads it
+    #[arg(long, env = "TPUD_CREDENTIALS", value_name = "DIR", help_heading = "Serving")]
+    pub credentials: Option<PathBuf>,
+
+    /// Serve Prometheus metrics at http://ADDR/metrics
+    #[arg(long, env = "TPUD_METRICS_LISTEN", value_name = "ADDR", help_heading = "Serving")]
+    pub metrics_listen: Option<String>,
+
+    /// How often to ping a quiet TCP peer, and how long to wait for its answer [default: 10s]
+    #[arg(long, env = "TPUD_KEEPALIVE", value_name = "TIME", help_heading = "Serving")]
+    keepalive: Option<Span>,
+
+    /// Logs go to standard error, filtered by RUST_LOG [default: text]
+    #[arg(long, env = "TPUD_LOG_FORMAT", value_name = "FORMAT", ignore_case = true, help_heading = "Serving")]
+    pub log_format: Option<LogFormat>,
+
+    /// Where leases are kept [default: /var/lib/tpud for root, otherwise ~/.local/state/tpud]
+    #[arg(long, env = "TPUD_STATE_DIR", value_name = "DIR", help_heading = "Leasing")]
+    state_dir: Option<PathBuf>,
+
+    /// How long a preempted or revoked holder has to finish [default: 30s]
+    #[arg(long, env = "TPUD_NOTICE", value_name = "TIME", help_heading = "Leasing")]
+    notice: Option<Span>,
+
+    /// The most chips that one user may hold at once [default: no cap]
+    #[arg(long, env = "TPUD_CHIPS_PER_USER", value_name = "N", help_heading = "Leasing")]
+    chips_per_user: Option<usize>,
+
+    #[arg(skip)]
+    pub limits: Limits,
+}
+
+impl Config {
+    /// Fills in from the config file whatever no flag or variable gave, and checks the result.
+    pub fn complete(mut self) -> anyhow::Result<Self> {
+        if let Some(path) = self.config.take() {
+            let mut file: Self = toml_file::read(&path)?;
+            file.anchor_paths(path.parent().unwrap_or(Path::new("")));
+            self = self.over(file);
+        }
+        let hosts = self.simulate.map(|slice| slice.host_bounds().volume());
+        if let Some(host) = self.host {
+            let hosts = hosts.context("--host goes with --simulate")?;
+            ensure!(host < hosts, "there is no host {host}; this slice's hosts run 0 to {}", hosts - 1);
+        }
+        ensure!(
+            self.pair_shape.is_none_or(|pair| [[1, 2, 1], [2, 1, 1]].contains(&pair.0)),
+            "--pair-shape is 1x2x1 or 2x1x1"
+        );
+        ensure!(
+            self.chips_per_user != Some(0),
+            "--chips-per-user is 0, which would allow nothing; leave it out for no cap"
+        );
+        ensure!(!self.keepalive().is_zero(), "--keepalive must be more than 0");
+        let year = Duration::from_secs(365 * 24 * 3600);
+        ensure!(
+            self.keepalive().max(self.library_timeout()) <= year,
+            "--keepalive and --library-timeout are at most a year"
+        );
+        Ok(self)
+    }
+
+    fn over(self, file: Self) -> Self {
+        fn either<T>(given: Vec<T>, from_file: Vec<T>) -> Vec<T> {
+            if given.is_empty() { from_file } else { given }
+        }
+        Self {
+            config: None,
+            simulate: self.simulate.or(file.simulate),
+            host: self.host.or(file.host),
+            library: either(self.library, file.library),
+            abi: self.abi.or(file.abi),
+            platform: self.platform.or(file.platform),
+            plugin_option: either(self.plugin_option, file.plugin_option),
+            library_timeout: self.library_timeout.or(file.library_timeout),
+            pair_shape: self.pair_shape.or(file.pair_shape),
+            listen: self.listen.or(file.listen),
+            socket: self.socket.or(file.socket),
+            credentials: self.credentials.or(file.credentials),
+            metrics_listen: self.metrics_listen.or(file.metrics_listen),
+            keepalive: self.keepalive.or(file.keepalive),
+            log_format: self.log_format.or(file.log_format),
+            state_dir: self.state_dir.or(file.state_dir),
+            notice: self.notice.or(file.notice),
+            chips_per_user: self.chips_per_user.or(file.chips_per_user),
+            limits: file.limits,
+        }
+    }
+
+    /// A relative path in a file is relative to that file, and `~` means what it does in a shell.
+    fn anchor_paths(&mut self, folder: &Path) {
+        let socket = self.socket.iter_mut().filter(|name| !name.to_string_lossy().starts_with('@'));
+        // `self` and a name for the loader to find are not paths.
+        let libraries =
+            self.library.iter_mut().filter(|name| name.components().count() > 1 || folder.join(name).exists());
+        for path in self.state_dir.iter_mut().chain(&mut self.credentials).chain(socket).chain(libraries) {
+            let in_home = path.strip_prefix("~").ok().and_then(|rest| Some(env::home_dir()?.join(rest)));
+            *path = in_home.unwrap_or_else(|| folder.join(&path));
+        }
+    }
+
+    pub fn library_timeout(&self) -> Duration {
+        self.library_timeout.map_or(Duration::from_secs(60), |span| span.0)
+    }
+
+    pub fn keepalive(&self) -> Duration {
+        self.keepalive.map_or(Duration::from_secs(10), |span| span.0)
+    }
+
+    pub fn policy(&self) -> Policy {
+        Policy {
+            notice: self.notice.map_or(Duration::from_secs(30), |span| span.0),
+            chips_per_user: self.chips_per_user,
+            leases_per_user: self.limits.leases_per_user,
+            waiters: self.limits.waiters,
+        }
+    }
+
+    /// By default each simulated slice has a folder of its own, so that trying one never touches real leases.
+    pub fn state_dir(&self) -> anyhow::Result<PathBuf> {
+        if let Some(given) = &self.state_dir {
+            return Ok(given.clone());
+        }
+        let base = match env::var_os("XDG_STATE_HOME").filter(|path| !path.is_empty()) {
+            Some(path) => path.into(),
+            None if nix::unistd::geteuid().is_root() => PathBuf::from("/var/lib"),
+            None => env::home_dir()
+                .context("there is no home folder to keep state in; give --state-dir")?
+                .join(".local/state"),
+        };
+        Ok(match self.simulate.filter(|_| self.library.is_empty()) {
+            Some(Slice { generation, chip_bounds, .. }) => {
+                let host = self.host.map(|id| format!("-host-{id}")).unwrap_or_default();
+                base.join(format!("tpud-simulated/{}-{chip_bounds}{host}", generation.facts().name))
+            }
+            None => base.join("tpud"),
+        })
+    }
+}

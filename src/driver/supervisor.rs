@@ -1,0 +1,158 @@
+//! Starts, watches and ends one driver process.
+
+use std::{
+    env, io,
+    net::Shutdown,
+    os::{
+        fd::OwnedFd,
+        unix::{net::UnixStream, process::ExitStatusExt},
+    },
+    time::Duration,
+};
+
+use hyper_util::rt::TokioIo;
+use nix::sys::signal::Signal;
+use tokio::{
+    net::unix::pipe,
+    process::{Child, Command},
+    time::timeout,
+};
+use tonic::{
+    Response, Status,
+    transport::{Channel, Endpoint},
+};
+
+use super::{SUBCOMMAND, output::Output};
+use crate::{
+    api::{
+        self,
+        driver::{SurveyRequest, driver_service_client::DriverServiceClient},
+    },
+    backend::{Source, Survey},
+    error::{Error, Result, error},
+    host::environment::{NARROWING_VARIABLES, Variables},
+    text,
+};
+
+/// How long a driver process has to free its devices before it is killed.
+const STOP_DEADLINE: Duration = Duration::from_secs(3);
+
+pub struct DriverProcess {
+    child: Child,
+    socket: UnixStream,
+    output: Output,
+    pub channel: Channel,
+}
+
+/// Why a call to a driver process failed.
+pub enum Fault {
+    /// The library's own error.
+    Refused(Error),
+    Died,
+    Hung(Duration),
+}
+
+/// Loads a library in a process that is gone again when this returns.
+pub async fn survey(source: &Source, variables: &Variables, deadline: Duration) -> Result<Survey> {
+    let process = DriverProcess::start(variables)?;
+    let mut client = DriverServiceClient::new(process.channel.clone()).max_decoding_message_size(usize::MAX);
+    match call(deadline, client.survey(SurveyRequest { source_json: to_json(source)? })).await {
+        Ok(reply) => {
+            process.stop().await;
+            serde_json::from_slice(&reply.survey_json).map_err(|cause| error!(INTERNAL, "unreadable survey: {cause}"))
+        }
+        Err(fault) => Err(process.explain(fault).await),
+    }
+}
+
+pub fn to_json(source: &Source) -> Result<Vec<u8>> {
+    serde_json::to_vec(source).map_err(|cause| error!(INVALID_ARGUMENT, "{cause}"))
+}
+
+pub async fn call<T>(deadline: Duration, call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T, Fault> {
+    match timeout(deadline, call).await {
+        Ok(Ok(reply)) => Ok(reply.into_inner()),
+        Ok(Err(status)) if api::is_broken_connection(&status) => Err(Fault::Died),
+        Ok(Err(status)) => Err(Fault::Refused(status.into())),
+        Err(_) => Err(Fault::Hung(deadline)),
+    }
+}
+
+impl DriverProcess {
+    pub fn start(variables: &Variables) -> Result<Self> {
+        Self::spawn(variables).map_err(|cause| error!(RESOURCE_EXHAUSTED, "cannot start a driver process: {cause}"))
+    }
+
+    fn spawn(variables: &Variables) -> io::Result<Self> {
+        let (socket, theirs) = UnixStream::pair()?;
+        let (output, printing) = io::pipe()?;
+        // This link still works after an upgrade has replaced the file, so both ends are always the same build.
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("tpud").arg(SUBCOMMAND);
+        for (name, _) in env::vars_os() {
+            if name.to_str().is_some_and(|name| name.starts_with("TPUD_") || NARROWING_VARIABLES.contains(&name)) {
+                command.env_remove(name);
+            }
+        }
+        let child = command
+            .envs(variables)
+            .stdin(OwnedFd::from(theirs))
+            .stdout(printing.try_clone()?)
+            .stderr(printing)
+            // Ctrl-C at the daemon's terminal is for the daemon, which then ends its drivers in order.
+            .process_group(0)
+            .kill_on_drop(true)
+            .spawn()?;
+        let output = Output::follow(pipe::Receiver::from_owned_fd(output.into())?, child.id());
+
+        socket.set_nonblocking(true)?;
+        let mut unused = Some(tokio::net::UnixStream::from_std(socket.try_clone()?)?);
+        let connect_once = tower::service_fn(move |_| {
+            std::future::ready(unused.take().map(TokioIo::new).ok_or(io::Error::from(io::ErrorKind::BrokenPipe)))
+        });
+        let channel = Endpoint::from_static("http://driver").connect_with_connector_lazy(connect_once);
+        Ok(Self { child, socket, output, channel })
+    }
+
+    pub async fn exited(&mut self) {
+        // `explain` asks again, and reports any error.
+        let _ = self.child.wait().await;
+    }
+
+    /// Returns once the process is gone, and with it its hold on any chip.
+    pub async fn stop(mut self) {
+        self.end(STOP_DEADLINE).await;
+    }
+
+    async fn end(&mut self, patience: Duration) {
+        // Either fails only if the process has already gone.
+        let _ = self.socket.shutdown(Shutdown::Both);
+        if timeout(patience, self.child.wait()).await.is_err() {
+            let _ = self.child.kill().await;
+        }
+    }
+
+    /// Ends the process and says what went wrong.
+    pub async fn explain(mut self, fault: Fault) -> Error {
+        self.end(if matches!(fault, Fault::Hung(_)) { Duration::ZERO } else { STOP_DEADLINE }).await;
+        match fault {
+            Fault::Refused(error) => error,
+            Fault::Hung(deadline) => error!(
+                DEADLINE_EXCEEDED,
+                "the library did not answer within {} (see --library-timeout){}",
+                text::span(deadline),
+                self.output.last_words().await
+            ),
+            Fault::Died => {
+                let how = match self.child.wait().await {
+                    Ok(status) => match status.signal().map(Signal::try_from) {
+                        Some(Ok(signal)) => format!("was killed by {signal}"),
+                        _ => format!("ended with {status}"),
+                    },
+                    Err(cause) => format!("was lost ({cause})"),
+                };
+                error!(ABORTED, "the driver process {how}{}", self.output.last_words().await)
+            }
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! Every lease, with the indexes over them. All changes go through `put` and `remove`, so the indexes cannot drift.
+
+use std::sync::Arc;
+
+use imbl::{OrdMap, OrdSet};
+
+use super::{ChipSet, Lease, LeaseId, Phase, Request, Secret, Time, queue::Queue};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Usage {
+    /// Waiters count too.
+    pub leases: usize,
+    pub chips: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct LeasedChips {
+    pub all: ChipSet,
+    /// Held by a live preemptible lease.
+    pub preemptible: ChipSet,
+    pub draining: ChipSet,
+    /// Draining for so long that no waiter should count on them.
+    pub stuck: ChipSet,
+}
+
+/// Cloning is cheap: clones share their structure.
+#[derive(Clone, Debug)]
+pub struct Ledger {
+    holders: OrdMap<LeaseId, Arc<Lease>>,
+    queue: Queue,
+    chips: Arc<LeasedChips>,
+    deadlines: OrdSet<(Time, LeaseId)>,
+    by_request_id: OrdMap<(Arc<str>, Secret), LeaseId>,
+    usage: OrdMap<Arc<str>, Usage>,
+}
+
+fn request_key(request: &Request) -> Option<(Arc<str>, Secret)> {
+    Some((request.caller.clone(), request.request_id.clone()?))
+}
+
+impl Ledger {
+    pub fn new(chip_count: usize) -> Self {
+        let none = || ChipSet::empty(chip_count);
+        Self {
+            holders: OrdMap::new(),
+            queue: Queue::default(),
+            chips: Arc::new(LeasedChips { all: none(), preemptible: none(), draining: none(), stuck: none() }),
+            deadlines: OrdSet::new(),
+            by_request_id: OrdMap::new(),
+            usage: OrdMap::new(),
+        }
+    }
+
+    pub fn get(&self, id: LeaseId) -> Option<&Arc<Lease>> {
+        self.holders.get(&id).or_else(|| self.queue.waiters().get(&id))
+    }
+
+    /// The leases that have chips.
+    pub fn holders(&self) -> &OrdMap<LeaseId, Arc<Lease>> {
+        &self.holders
+    }
+
+    pub fn queue(&self) -> &Queue {
+        &self.queue
+    }
+
+    pub fn chips(&self) -> &LeasedChips {
+        &self.chips
+    }
+
+    pub fn next_deadline(&self) -> Option<(Time, LeaseId)> {
+        self.deadlines.get_min().copied()
+    }
+
+    /// The live lease that the same caller made with the same request id.
+    pub fn repeat_of(&self, request: &Request) -> Option<&Arc<Lease>> {
+        self.get(*self.by_request_id.get(&request_key(request)?)?)
+    }
+
+    pub fn usage(&self, owner: &str) -> Usage {
+        self.usage.get(owner).copied().unwrap_or_default()
+    }
+
+    /// Adds a lease, or replaces the one with its id.
+    pub fn put(&mut self, lease: Lease) -> Arc<Lease> {
+        let lease = Arc::new(lease);
+        match self.get(lease.id).cloned() {
+            // A renewal, which must not cost time for each chip.
+            Some(old) if old.phase == lease.phase && Arc::ptr_eq(&old.chips, &lease.chips) => {
+                self.index_deadline(&old, false);
+            }
+            _ => {
+                self.remove(lease.id);
+                self.index_holdings(&lease, true);
+            }
+        }
+        self.index_deadline(&lease, true);
+        if lease.is_waiting() {
+            self.queue.insert(lease.clone());
+        } else {
+            self.holders.insert(lease.id, lease.clone());
+        }
+        lease
+    }
+
+    pub fn remove(&mut self, id: LeaseId) {
+        let Some(lease) = self.get(id).cloned() else { return };
+        if lease.is_waiting() {
+            self.queue.remove(&lease);
+        } else {
+            self.holders.remove(&id);
+        }
+        self.index_deadline(&lease, false);
+        self.index_holdings(&lease, false);
+    }
+
+    fn index_deadline(&mut self, lease: &Lease, present: bool) {
+        match lease.next_deadline() {
+            Some(at) if present => _ = self.deadlines.insert((at, lease.id)),
+            Some(at) => _ = self.deadlines.remove(&(at, lease.id)),
+            None => {}
+        }
+    }
+
+    fn index_holdings(&mut self, lease: &Lease, present: bool) {
+        let draining = lease.ending().is_some();
+        match request_key(&lease.request).filter(|_| !draining) {
+            Some(key) if present => _ = self.by_request_id.insert(key, lease.id),
+            Some(key) => _ = self.by_request_id.remove(&key),
+            None => {}
+        }
+
+        let owner = &lease.request.owner;
+        let Usage { leases, chips } = self.usage(owner);
+        match (present, leases) {
+            (true, _) => {
+                self.usage.insert(owner.clone(), Usage { leases: leases + 1, chips: chips + lease.chips.len() })
+            }
+            (false, 1) => self.usage.remove(owner),
+            (false, _) => {
+                self.usage.insert(owner.clone(), Usage { leases: leases - 1, chips: chips - lease.chips.len() })
+            }
+        };
+
+        if !lease.chips.is_empty() {
+            let sets = Arc::make_mut(&mut self.chips);
+            let stuck = matches!(lease.phase, Phase::Draining { hopeful_until: None, .. });
+            for (set, belongs) in [
+                (&mut sets.all, true),
+                (&mut sets.preemptible, lease.request.preemptible && !draining),
+                (&mut sets.draining, draining),
+                (&mut sets.stuck, stuck),
+            ] {
+                if belongs {
+                    set.set_all(&lease.chips, present);
+                }
+            }
+        }
+    }
+}

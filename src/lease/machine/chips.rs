@@ -1,0 +1,105 @@
+//! What is true of chips apart from their leases: cordons, and what the host shows.
+
+use std::{ops::Range, sync::Arc};
+
+use imbl::OrdMap;
+
+use super::{Machine, Step};
+use crate::{
+    lease::{ChipSet, Effect, Lease, Observation, Record},
+    topology::Slot,
+};
+
+#[derive(Clone, Debug)]
+pub(super) struct Conditions {
+    pub reach: Range<Slot>,
+    pub cordons: OrdMap<Slot, Arc<str>>,
+    pub observations: OrdMap<Slot, Observation>,
+    /// In reach, not cordoned and not unavailable.
+    pub serviceable: ChipSet,
+    pub open: ChipSet,
+}
+
+impl Conditions {
+    pub fn new(chip_count: usize, reach: Range<Slot>) -> Self {
+        Self {
+            serviceable: ChipSet::of_range(chip_count, reach.clone()),
+            open: ChipSet::empty(chip_count),
+            cordons: OrdMap::new(),
+            observations: OrdMap::new(),
+            reach,
+        }
+    }
+
+    pub fn unavailable(&self, chip: Slot) -> Option<&Arc<str>> {
+        self.observations.get(&chip)?.unavailable.as_ref()
+    }
+
+    pub fn set_cordon(&mut self, chip: Slot, reason: Option<Arc<str>>) {
+        match reason {
+            Some(reason) => self.cordons.insert(chip, reason),
+            None => self.cordons.remove(&chip),
+        };
+        self.refresh(chip);
+    }
+
+    fn refresh(&mut self, chip: Slot) {
+        let serviceable =
+            self.reach.contains(&chip) && !self.cordons.contains_key(&chip) && self.unavailable(chip).is_none();
+        self.serviceable.set(chip, serviceable);
+    }
+}
+
+impl Machine {
+    pub fn free(&self) -> ChipSet {
+        self.conditions.serviceable.clone().without(&self.conditions.open).without(&self.ledger.chips().all)
+    }
+
+    /// Free, or held by a lease that will end. Not what a foreign or leftover process may keep for ever.
+    pub(super) fn attainable(&self) -> ChipSet {
+        let leased = self.ledger.chips();
+        self.free().with(&leased.all).without(&leased.stuck).within(&self.conditions.serviceable)
+    }
+
+    pub(super) fn lost_chip(&self, lease: &Lease) -> Option<Arc<str>> {
+        let reason = lease.chips.iter().find_map(|&chip| self.conditions.unavailable(chip))?;
+        Some(format!("one of its chips is unavailable: {reason}").into())
+    }
+}
+
+impl Step<'_> {
+    pub(super) fn cordon(&mut self, chips: &[Slot], reason: &Option<Arc<str>>) {
+        for &chip in chips {
+            if self.machine.conditions.cordons.get(&chip) != reason.as_ref() {
+                Arc::make_mut(&mut self.machine.conditions).set_cordon(chip, reason.clone());
+                self.record(Record::Cordon { chip, reason: reason.clone() });
+                self.reschedule = true;
+            }
+        }
+    }
+
+    pub(super) fn observed(&mut self, chip: Slot, observation: &Observation) {
+        if self.machine.conditions.observations.get(&chip).unwrap_or(&Observation::default()) == observation {
+            return;
+        }
+        let conditions = Arc::make_mut(&mut self.machine.conditions);
+        conditions.observations.insert(chip, observation.clone());
+        conditions.open.set(chip, observation.open);
+        conditions.refresh(chip);
+        self.machine.revision += 1;
+        self.reschedule = true;
+
+        let mut holders = self.machine.ledger.holders().values();
+        let Some(lease) = holders.find(|lease| lease.chips.binary_search(&chip).is_ok()) else { return };
+        let lease = Lease::clone(lease);
+        let lost_chip = self.machine.lost_chip(&lease);
+        if lease.ending().is_some() {
+            if !observation.open {
+                self.drain(lease);
+            }
+        } else if lost_chip != lease.lost_chip {
+            self.out.effects.push(Effect::Changed(lease.id));
+            self.update(Lease { lost_chip, ..lease });
+        }
+    }
+}

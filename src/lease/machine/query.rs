@@ -1,0 +1,170 @@
+//! Questions that change nothing. Readers ask them of a snapshot.
+
+use std::{
+    ops::{Bound, Range},
+    sync::Arc,
+};
+
+use itertools::Itertools;
+
+use super::Machine;
+use crate::{
+    error::{Result, error, fail},
+    lease::{ChipSet, Demand, Grid, Lease, LeaseId, Observation, Place, Time},
+    text,
+    topology::Slot,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ChipState {
+    Free,
+    Leased,
+    Draining,
+    Foreign,
+    Cordoned,
+    Unavailable,
+}
+
+pub enum Fit {
+    Now(Place),
+    /// With the place that has the least in the way.
+    Blocked {
+        nearest: Place,
+        reason: String,
+    },
+}
+
+impl Machine {
+    /// Rises with every change that an inventory could show.
+    pub fn revision(&self) -> u64 {
+        self.revision
+    }
+
+    pub fn grid(&self) -> &Grid {
+        &self.grid
+    }
+
+    /// The chips that this daemon may lease.
+    pub fn reach(&self) -> Range<Slot> {
+        self.conditions.reach.clone()
+    }
+
+    /// When to send the next `Tick`.
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.ledger.next_deadline().map(|(due, _)| due)
+    }
+
+    /// A lease in any phase, or why there is none.
+    pub fn lease(&self, id: LeaseId) -> Result<&Arc<Lease>> {
+        self.ledger.get(id).ok_or_else(|| match self.endings.iter().rev().find(|(ended, _)| *ended == id) {
+            Some((_, ending)) => error!(NOT_FOUND, "lease {id} has ended: {}", ending.message),
+            None if (1..=self.counters.last_lease_id).contains(&id) => error!(NOT_FOUND, "lease {id} has ended"),
+            None => error!(NOT_FOUND, "there is no lease {id}"),
+        })
+    }
+
+    /// A lease that has not ended, or why there is none.
+    pub fn live_lease(&self, id: LeaseId) -> Result<&Arc<Lease>> {
+        let lease = self.lease(id)?;
+        match lease.ending() {
+            Some(ending) => fail!(NOT_FOUND, "lease {id} has ended: {}", ending.message),
+            None => Ok(lease),
+        }
+    }
+
+    /// Leases and waiters, oldest first.
+    pub fn leases_after(&self, id: LeaseId) -> impl Iterator<Item = &Arc<Lease>> {
+        let later = (Bound::Excluded(id), Bound::Unbounded);
+        let waiters = self.ledger.queue().waiters().range(later);
+        self.ledger.holders().range(later).merge_by(waiters, |a, b| a.0 < b.0).map(|(_, lease)| lease)
+    }
+
+    /// The leases that have chips, oldest first.
+    pub fn holders(&self) -> impl ExactSizeIterator<Item = &Arc<Lease>> {
+        self.ledger.holders().values()
+    }
+
+    /// Oldest first.
+    pub fn waiters(&self) -> impl ExactSizeIterator<Item = &Arc<Lease>> {
+        self.ledger.queue().waiters().values()
+    }
+
+    /// 1 for the oldest waiter, and 0 for a lease that is not waiting.
+    pub fn queue_position(&self, lease: &Lease) -> usize {
+        if lease.is_waiting() { self.ledger.queue().position(lease.id) } else { 0 }
+    }
+
+    pub fn chip_state(&self, chip: Slot) -> ChipState {
+        let (conditions, leased) = (&self.conditions, self.ledger.chips());
+        let serviceable = conditions.serviceable.contains(chip);
+        if !serviceable && (!conditions.reach.contains(&chip) || conditions.unavailable(chip).is_some()) {
+            ChipState::Unavailable
+        } else if leased.draining.contains(chip) {
+            ChipState::Draining
+        } else if leased.all.contains(chip) {
+            ChipState::Leased
+        } else if conditions.open.contains(chip) {
+            ChipState::Foreign
+        } else if serviceable {
+            ChipState::Free
+        } else {
+            ChipState::Cordoned
+        }
+    }
+
+    pub fn cordons(&self) -> impl Iterator<Item = (Slot, &Arc<str>)> {
+        self.conditions.cordons.iter().map(|(&chip, reason)| (chip, reason))
+    }
+
+    pub fn observations(&self) -> impl Iterator<Item = (Slot, &Observation)> {
+        self.conditions.observations.iter().map(|(&chip, observation)| (chip, observation))
+    }
+
+    /// The chips that a new request could be given: free, and not kept for a waiter.
+    pub fn grantable(&self) -> ChipSet {
+        self.plan.exclude_from(self.free())
+    }
+
+    /// What `Acquire` would do now.
+    pub fn fit(&self, owner: &str, demand: &Demand) -> Result<Fit> {
+        self.check_possible(demand)?;
+        Ok(self.place_now(owner, demand).map(Fit::Now).unwrap_or_else(|| {
+            let reach = ChipSet::of_range(self.grid.chip_count(), self.reach());
+            let nearest =
+                self.cheapest(demand, &self.attainable(), |_| 1).or_else(|| self.cheapest(demand, &reach, |_| 1));
+            Fit::Blocked { nearest: nearest.unwrap_or_default(), reason: self.obstacle(owner, demand) }
+        }))
+    }
+
+    pub(super) fn check_possible(&self, demand: &Demand) -> Result<()> {
+        self.grid.check(demand)?;
+        match self.policy.chips_per_user {
+            Some(cap) if demand.chip_count() > cap => {
+                fail!(INVALID_ARGUMENT, "{demand} is more than one user may hold here; ask for at most {cap}")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn place_now(&self, owner: &str, demand: &Demand) -> Option<Place> {
+        self.is_within_cap(owner, demand.chip_count(), 0).then(|| self.grid.place(demand, &self.grantable()))?
+    }
+
+    /// Why there is no place now.
+    pub(super) fn obstacle(&self, owner: &str, demand: &Demand) -> String {
+        if let Some(cap) = self.policy.chips_per_user.filter(|_| !self.is_within_cap(owner, demand.chip_count(), 0)) {
+            return format!("{demand} would take {owner} over the cap of {} for each user", text::count(cap, "chip"));
+        }
+        let free = self.free();
+        let cause = if self.grid.fits(demand, &free) {
+            "the free chips that would do are earmarked for an earlier waiter".to_owned()
+        } else if !self.grid.fits(demand, &self.attainable()) {
+            "every place has a chip that is cordoned, unavailable, or open without a lease".to_owned()
+        } else if free.len() >= demand.chip_count() {
+            format!("{} of {} are free, but not in a place that would do", free.len(), self.reach().len())
+        } else {
+            format!("{} of {} are free", free.len(), self.reach().len())
+        };
+        format!("no room for {demand} now: {cause}")
+    }
+}

@@ -1,0 +1,70 @@
+//! Coming back after the daemon was away, at no cost to those who held or awaited chips.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{Machine, RESTART_GRACE, Step};
+use crate::lease::{Cause, Effect, Ending, Lease, Now, Outbox, Phase, Record, Scope};
+
+impl Machine {
+    /// Takes up stored state. Tell a new machine first which chips are open, so that it knows what still drains.
+    pub fn restore(&mut self, now: Now, records: Vec<Record>, boot_id: &str, out: &mut Outbox) {
+        for record in records {
+            match record {
+                Record::Counters(counters) => self.counters = counters,
+                Record::Cordon { chip, reason } => Arc::make_mut(&mut self.conditions).set_cordon(chip, reason),
+                Record::Lease(lease) => {
+                    let lease = Arc::unwrap_or_clone(lease);
+                    let lost_chip = self.lost_chip(&lease).filter(|_| lease.ending().is_none());
+                    self.ledger.put(Lease { followers: 0, expires: None, preempted_at: None, lost_chip, ..lease });
+                }
+                Record::Gone(id) => self.ledger.remove(id),
+            }
+        }
+        self.step(now, out, |step| {
+            for lease in step.machine.clone().leases_after(0) {
+                step.take_up(lease, boot_id);
+            }
+            step.reschedule = true;
+        });
+    }
+}
+
+impl Step<'_> {
+    fn take_up(&mut self, stored: &Arc<Lease>, boot_id: &str) {
+        let rebooted = stored.boot_id.as_ref().is_some_and(|then| **then != *boot_id);
+        let mut lease = Lease::clone(stored);
+        match &mut lease.phase {
+            Phase::Draining { occupied, hopeful_until, .. } => {
+                // Driver processes die with the daemon; a job does not.
+                *occupied = lease.request.job.is_some() && !rebooted;
+                *hopeful_until = Some(self.after(RESTART_GRACE));
+                self.out.effects.extend(occupied.then(|| Effect::Vacate(stored.clone())));
+                return self.drain(lease);
+            }
+            _ if rebooted => {
+                return self.end_with(stored, Ending::new(Cause::Rebooted, "its holder's host rebooted"), false);
+            }
+            Phase::Waiting { wait, until } => *until = self.after(RESTART_GRACE.max(*wait)),
+            _ if lease.request.hosted => return self.end_with(stored, Ending::daemon_stopped(), false),
+            Phase::Reserved | Phase::Active => {}
+        }
+        if let Some(revocation) = &mut lease.revocation {
+            revocation.due = self.after(revocation.grace);
+        }
+        lease.expires = Some(self.after(time_to_come_back(&lease)));
+        self.update(lease);
+    }
+
+    pub(super) fn resume(&mut self) {
+        for lease in self.machine.clone().leases_after(0).filter(|lease| lease.expires.is_some()) {
+            self.update(Lease { expires: Some(self.after(time_to_come_back(lease))), ..Lease::clone(lease) });
+        }
+    }
+}
+
+fn time_to_come_back(lease: &Lease) -> Duration {
+    match lease.request.scope {
+        _ if lease.is_waiting() => RESTART_GRACE,
+        Scope::Renewed { ttl: own } | Scope::Stream { linger: own } => own.max(RESTART_GRACE),
+    }
+}

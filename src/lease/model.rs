@@ -1,0 +1,202 @@
+//! What a lease is.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use subtle::ConstantTimeEq;
+
+use super::{Demand, Place};
+use crate::error::Code;
+
+/// Counts up from 1 and is never reused, so it is also a waiter's ticket.
+pub type LeaseId = u64;
+
+/// Monotonic time since the daemon started. Every deadline is one of these, so the wall clock expires nothing.
+pub type Time = Duration;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Now {
+    pub time: Time,
+    /// Only for showing to people.
+    pub wall: SystemTime,
+}
+
+/// Text that must appear in no listing or log.
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Secret(Arc<str>);
+
+impl Secret {
+    pub fn new(text: &str) -> Self {
+        Self(text.into())
+    }
+
+    pub fn reveal(&self) -> &str {
+        &self.0
+    }
+
+    pub fn matches(&self, presented: &str) -> bool {
+        self.0.as_bytes().ct_eq(presented.as_bytes()).into()
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("<secret>")
+    }
+}
+
+/// What keeps a lease alive.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scope {
+    Renewed { ttl: Duration },
+    Stream { linger: Duration },
+}
+
+/// A process on the daemon's host, told apart from a later one with its pid by when it started.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Process {
+    pub pid: u32,
+    pub start_ticks: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Request {
+    pub caller: Arc<str>,
+    /// The caller, unless an admin acts for someone else.
+    pub owner: Arc<str>,
+    pub request_id: Option<Secret>,
+    pub name: String,
+    pub labels: BTreeMap<String, String>,
+    pub demand: Demand,
+    pub scope: Scope,
+    pub hosted: bool,
+    pub preemptible: bool,
+    /// The chips drain until this process has exited.
+    pub job: Option<Process>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    Released,
+    Expired,
+    HungUp,
+    Revoked,
+    Preempted,
+    WaitTimedOut,
+    /// With the library's own code.
+    DriverFailed(Code),
+    DaemonStopped,
+    Rebooted,
+    /// Only ever a notice: a lease keeps a chip that has gone missing.
+    ChipLost,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Ending {
+    pub cause: Cause,
+    pub message: Arc<str>,
+}
+
+impl Ending {
+    pub fn new(cause: Cause, message: impl Into<Arc<str>>) -> Self {
+        Self { cause, message: message.into() }
+    }
+
+    pub fn daemon_stopped() -> Self {
+        Self::new(Cause::DaemonStopped, "the daemon stopped, and a hosted lease does not outlive it")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Notice {
+    pub ending: Ending,
+    pub due: Option<Time>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Revocation {
+    pub message: Arc<str>,
+    /// Kept so that a restart can give the holder all of it again.
+    pub grace: Duration,
+    pub due: Time,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Phase {
+    Waiting {
+        wait: Duration,
+        until: Time,
+    },
+    /// A hosted lease whose driver process is starting.
+    Reserved,
+    Active,
+    Draining {
+        ending: Ending,
+        /// Its driver process or job has not been seen to exit.
+        occupied: bool,
+        /// Until when waiters may count on its chips. `None` once that has passed.
+        hopeful_until: Option<Time>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Lease {
+    pub id: LeaseId,
+    pub secret: Secret,
+    pub request: Arc<Request>,
+    /// Set if the holder runs on the daemon's host, and so cannot outlive this boot.
+    pub boot_id: Option<Arc<str>>,
+    pub phase: Phase,
+    pub chips: Place,
+    /// 0 until it is granted.
+    pub fence: u64,
+    /// When it was granted or, before that, asked for.
+    pub since: SystemTime,
+    pub revocation: Option<Revocation>,
+
+    // The rest is not stored: a restart gives every holder its full time again.
+    /// Calls that are attached to it.
+    pub followers: u32,
+    pub expires: Option<Time>,
+    pub preempted_at: Option<Time>,
+    /// Why one of its chips has become unavailable.
+    pub lost_chip: Option<Arc<str>>,
+}
+
+impl Lease {
+    pub fn is_waiting(&self) -> bool {
+        matches!(self.phase, Phase::Waiting { .. })
+    }
+
+    pub fn ending(&self) -> Option<&Ending> {
+        match &self.phase {
+            Phase::Draining { ending, .. } => Some(ending),
+            _ => None,
+        }
+    }
+
+    /// The most pressing warning for its holder.
+    pub fn notice(&self) -> Option<Notice> {
+        let notice = |cause, message: Arc<str>, due| Notice { ending: Ending { cause, message }, due };
+        let revoked = self.revocation.as_ref().map(|it| notice(Cause::Revoked, it.message.clone(), Some(it.due)));
+        let preempted = (self.preempted_at)
+            .map(|due| notice(Cause::Preempted, "preempted by a waiter that is not preemptible".into(), Some(due)));
+        let lost = || self.lost_chip.clone().map(|reason| notice(Cause::ChipLost, reason, None));
+        revoked.into_iter().chain(preempted).min_by_key(|notice| notice.due).or_else(lost)
+    }
+
+    /// When time alone next changes it.
+    pub(super) fn next_deadline(&self) -> Option<Time> {
+        let own = match self.phase {
+            Phase::Draining { hopeful_until, .. } => return hopeful_until,
+            Phase::Waiting { until, .. } => Some(until),
+            Phase::Reserved | Phase::Active => None,
+        };
+        let revoked = self.revocation.as_ref().map(|revocation| revocation.due);
+        [own, self.expires, self.preempted_at, revoked].into_iter().flatten().min()
+    }
+}

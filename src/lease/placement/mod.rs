@@ -1,0 +1,180 @@
+//! Where a demand goes: pure functions of the chips on offer.
+//!
+//! A job can use an aligned group of 1, 2, 4 or 8 chip indices on one host, or a box of whole hosts.
+
+mod demand;
+mod host_grid;
+mod sums;
+#[cfg(test)]
+mod tests;
+
+use std::{cmp::Reverse, ops::Range, sync::Arc};
+
+pub use demand::{Demand, Size};
+use host_grid::{HostGrid, Leftovers, Region};
+use itertools::Itertools;
+use sums::Sums;
+
+use super::ChipSet;
+use crate::topology::{Shape, Slot, Topology, each_axis};
+
+/// The chips of one lease, ascending.
+pub type Place = Arc<[Slot]>;
+
+/// The geometry that placement needs.
+#[derive(Clone, Debug)]
+pub struct Grid {
+    hosts: Shape,
+    host_shape: Shape,
+    flat: bool,
+}
+
+impl Grid {
+    pub fn new(topology: &Topology) -> Self {
+        Self { hosts: topology.host_bounds, host_shape: topology.host_shape, flat: topology.flat }
+    }
+
+    pub fn chip_count(&self) -> usize {
+        self.hosts.volume() * self.per_host()
+    }
+
+    fn per_host(&self) -> usize {
+        self.host_shape.volume()
+    }
+
+    /// Whether a checked demand has any place among the chips on offer.
+    pub fn fits(&self, demand: &Demand, offer: &ChipSet) -> bool {
+        let count = demand.chip_count();
+        match *demand {
+            Demand::Exactly(ref place) => offer.contains_all(place),
+            _ if offer.len() < count => false,
+            _ if self.flat => true,
+            Demand::Any { host, .. } if count <= self.per_host() => self.groups(count, host, offer).next().is_some(),
+            Demand::Any { size, .. } => !self.regions(size, &self.whole_hosts(offer)).is_empty(),
+        }
+    }
+
+    /// The place for a checked demand that keeps the largest boxes free.
+    ///
+    /// Part of a host goes into the smallest gap that holds it, on a host that is already in use if there is one.
+    /// Whole hosts go where the largest free box left is largest and, among such places, the fewest free hosts
+    /// touch them.
+    pub fn place(&self, demand: &Demand, free: &ChipSet) -> Option<Place> {
+        let count = demand.chip_count();
+        let (size, host) = match *demand {
+            Demand::Exactly(ref place) => return free.contains_all(place).then(|| place.clone()),
+            _ if free.len() < count => return None,
+            _ if self.flat => return Some(free.iter().take(count).collect()),
+            Demand::Any { size, host } => (size, host),
+        };
+        if count > self.per_host() {
+            return self.best_region(size, free).map(|region| self.slots_of(region));
+        }
+        let first = match self.tightest_group(count, host, free) {
+            Some(first) => first,
+            None if host.is_some() || self.hosts.volume() == 1 => self.groups(count, host, free).next()?,
+            None => self.hosts.rank(self.best_region(Size::Count(self.per_host()), free)?.origin) * self.per_host(),
+        };
+        Some((first..first + count).collect())
+    }
+
+    /// The place for a checked demand, among the chips on offer, whose chips cost least in all.
+    pub fn cheapest(&self, demand: &Demand, offer: &ChipSet, cost: impl Fn(Slot) -> u64) -> Option<Place> {
+        let (count, per_host) = (demand.chip_count(), self.per_host());
+        let cost_of = |first: Slot, width: usize| (first..first + width).map(&cost).sum::<u64>();
+        match *demand {
+            Demand::Any { host, .. } if !self.flat && count <= per_host => {
+                let first = self.groups(count, host, offer).min_by_key(|&first| cost_of(first, count))?;
+                Some((first..first + count).collect())
+            }
+            Demand::Any { size, .. } if !self.flat => {
+                let costs = Sums::new(self.hosts, |rank| cost_of(rank * per_host, per_host));
+                let regions = self.regions(size, &self.whole_hosts(offer));
+                regions.into_iter().min_by_key(|&region| costs.inside(region)).map(|region| self.slots_of(region))
+            }
+            Demand::Any { .. } if offer.len() >= count => {
+                Some(offer.iter().sorted_by_key(|&slot| cost(slot)).take(count).sorted().collect())
+            }
+            _ => self.place(demand, offer),
+        }
+    }
+
+    /// Up to `most` shapes that are free, most chips first. None fits inside another, however it is turned.
+    pub fn largest_shapes(&self, free: &ChipSet, most: usize) -> Vec<Shape> {
+        if self.flat {
+            return (!free.is_empty()).then(|| Shape([free.len(), 1, 1])).into_iter().collect();
+        }
+        let mut shapes = Vec::new();
+        self.whole_hosts(free).for_each_maximal(|region| shapes.push(region.shape.times(self.host_shape)));
+        if shapes.is_empty() {
+            let widest = self.group_widths().rfind(|&width| self.groups(width, None, free).next().is_some());
+            shapes.extend(widest.map(|width| self.group_shape(width)));
+        }
+        shapes.sort_unstable_by_key(|&shape| (Reverse(shape.volume()), shape.side_sum(), shape));
+        let mut largest: Vec<Shape> = Vec::new();
+        for shape in shapes.into_iter().dedup() {
+            if largest.len() < most && !largest.iter().any(|larger| shape.sorted().fits_in(larger.sorted())) {
+                largest.push(shape);
+            }
+        }
+        largest
+    }
+
+    fn slot_range(&self, host: Option<usize>) -> Range<Slot> {
+        host.map_or(0..self.chip_count(), |rank| rank * self.per_host()..(rank + 1) * self.per_host())
+    }
+
+    /// The first slot of each aligned group of `width` chips that is wholly on offer.
+    fn groups(&self, width: usize, host: Option<usize>, offer: &ChipSet) -> impl Iterator<Item = Slot> {
+        self.slot_range(host).step_by(width).filter(move |&first| is_whole(offer, first, width))
+    }
+
+    /// The best group on a host that is partly in use: the one in the smallest gap, then on the fullest host.
+    fn tightest_group(&self, width: usize, host: Option<usize>, free: &ChipSet) -> Option<Slot> {
+        let per_host = self.per_host();
+        let partly_used = |&first: &Slot| free.group(first, per_host) != 0 && !is_whole(free, first, per_host);
+        let gap = |first: Slot| self.group_widths().rfind(|&wide| is_whole(free, first / wide * wide, wide));
+        (self.slot_range(host).step_by(per_host).filter(partly_used))
+            .flat_map(|first| self.groups(width, Some(first / per_host), free))
+            .min_by_key(|&first| (gap(first), free.group(first / per_host * per_host, per_host).count_ones()))
+    }
+
+    fn whole_hosts(&self, offer: &ChipSet) -> HostGrid {
+        let per_host = self.per_host();
+        HostGrid::new(self.hosts, |rank| is_whole(offer, rank * per_host, per_host))
+    }
+
+    /// Every place for the most compact boxes of this size that have one.
+    fn regions(&self, size: Size, hosts: &HostGrid) -> Vec<Region> {
+        let places = |tier: Vec<Shape>| {
+            let mut regions = Vec::new();
+            for shape in tier {
+                hosts.origins(shape).for_each(|origin| regions.push(Region { origin, shape }));
+            }
+            regions
+        };
+        self.host_boxes(size).into_iter().map(places).find(|regions| !regions.is_empty()).unwrap_or_default()
+    }
+
+    fn best_region(&self, size: Size, free: &ChipSet) -> Option<Region> {
+        let hosts = self.whole_hosts(free);
+        let regions = self.regions(size, &hosts);
+        if regions.len() < 2 {
+            return regions.first().copied();
+        }
+        let leftovers = Leftovers::new(self.hosts, &hosts);
+        let best = regions.into_iter().max_set_by_key(|&region| leftovers.largest_without(region));
+        let per_host = self.per_host();
+        let free_hosts = Sums::new(self.hosts, |rank| is_whole(free, rank * per_host, per_host).into());
+        best.into_iter().min_by_key(|&region| free_hosts.inside_and_touching(region))
+    }
+
+    fn slots_of(&self, Region { origin, shape }: Region) -> Place {
+        let rank = |offset: [usize; 3]| self.hosts.rank(each_axis(|axis| origin[axis] + offset[axis]));
+        shape.positions().flat_map(|offset| self.slot_range(Some(rank(offset)))).collect()
+    }
+}
+
+fn is_whole(set: &ChipSet, first: Slot, width: usize) -> bool {
+    set.group(first, width) == u8::MAX >> (8 - width)
+}

@@ -1,0 +1,120 @@
+//! Prometheus metrics. No label comes from a caller's text, so none can leak or grow without bound.
+
+use std::{fmt, time::Duration};
+
+use prometheus_client::{
+    encoding::text::encode,
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::Gauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::{Registry, Unit},
+};
+
+use crate::{
+    api::v1,
+    lease::{Cause, ChipState, Machine},
+};
+
+type Label = [(&'static str, String); 1];
+
+/// `CHIP_STATE_FREE` as `free`.
+fn label(name: &'static str, constant: &str, prefix: &str) -> Label {
+    [(name, constant.trim_start_matches(prefix).to_lowercase())]
+}
+
+pub struct Metrics {
+    registry: Registry,
+    chips: Family<Label, Gauge>,
+    leases: Gauge,
+    waiters: Gauge,
+    largest_free: Gauge,
+    waits: Histogram,
+    holds: Histogram,
+    commits: Histogram,
+    grants: Counter,
+    ends: Family<Label, Counter>,
+    refusals: Family<Label, Counter>,
+    pub calls: Counter,
+    pub commit_failures: Counter,
+    pub connections: Gauge,
+    pub connections_refused: Counter,
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        let mut registry = Registry::with_prefix("tpud");
+        fn add<M: prometheus_client::registry::Metric + Clone + Default>(
+            registry: &mut Registry,
+            name: &str,
+            help: &str,
+        ) -> M {
+            let metric = M::default();
+            registry.register(name, help, metric.clone());
+            metric
+        }
+        let mut seconds = |name: &str, help: &str, first: f64| {
+            let histogram = Histogram::new(exponential_buckets(first, 4.0, 10));
+            registry.register_with_unit(name, help, Unit::Seconds, histogram.clone());
+            histogram
+        };
+        Self {
+            waits: seconds("lease_wait", "Time from request to grant", 0.1),
+            holds: seconds("lease_held", "Time from grant to end", 1.0),
+            commits: seconds("commit", "Time to make a group of changes durable", 0.000_05),
+            chips: add(&mut registry, "chips", "Chips that this daemon leases, by state"),
+            leases: add(&mut registry, "leases", "Leases that have chips"),
+            waiters: add(&mut registry, "waiters", "Requests in the queue"),
+            largest_free: add(
+                &mut registry,
+                "largest_free_chips",
+                "Chips in the largest shape that would be granted now",
+            ),
+            grants: add(&mut registry, "grants", "Leases granted"),
+            ends: add(&mut registry, "ends", "Leases and waits ended, by cause"),
+            refusals: add(&mut registry, "refusals", "Calls answered at once with an error, by gRPC code"),
+            calls: add(&mut registry, "calls", "Calls received"),
+            commit_failures: add(&mut registry, "commit_failures", "Commits that the disk refused"),
+            connections: add(&mut registry, "connections", "Open connections"),
+            connections_refused: add(&mut registry, "connections_refused", "Connections closed for being over a limit"),
+            registry,
+        }
+    }
+
+    pub fn granted(&self, waited: Duration) {
+        self.grants.inc();
+        self.waits.observe(waited.as_secs_f64());
+    }
+
+    pub fn ended(&self, cause: Cause, held: Option<Duration>) {
+        self.ends.get_or_create(&label("cause", v1::EndCause::from(cause).as_str_name(), "END_CAUSE_")).inc();
+        held.inspect(|held| self.holds.observe(held.as_secs_f64()));
+    }
+
+    pub fn committed(&self, took: Duration) {
+        self.commits.observe(took.as_secs_f64());
+    }
+
+    pub fn refused(&self, code: tonic::Code) {
+        self.refusals.get_or_create(&[("code", format!("{code:?}"))]).inc();
+    }
+
+    /// In the OpenMetrics text format.
+    pub fn render(&self, machine: &Machine) -> Result<String, fmt::Error> {
+        use ChipState::*;
+        for state in [Free, Leased, Draining, Foreign, Cordoned, Unavailable] {
+            let count = machine.reach().filter(|&chip| machine.chip_state(chip) == state).count();
+            self.chips
+                .get_or_create(&label("state", v1::ChipState::from(state).as_str_name(), "CHIP_STATE_"))
+                .set(count as i64);
+        }
+        self.leases.set(machine.holders().len() as i64);
+        self.waiters.set(machine.waiters().len() as i64);
+        let largest = machine.grid().largest_shapes(&machine.grantable(), 1);
+        self.largest_free.set(largest.first().map_or(0, |shape| shape.volume() as i64));
+        let mut text = String::new();
+        encode(&mut text, &self.registry).map(|()| text)
+    }
+}

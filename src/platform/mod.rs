@@ -1,0 +1,96 @@
+//! A platform: a library that has loaded and answered, or the simulator.
+
+mod registry;
+pub mod search;
+
+use std::ops::Range;
+
+pub use registry::{Failure, Registry};
+
+use crate::{
+    backend::{Abi, Source, Survey},
+    error::Result,
+    topology::{Host, Shape, Slot, Topology},
+};
+
+/// The entry in `assumed` for a topology whose chip indices were not measured.
+pub const CHIP_INDICES: &str = "chip indices";
+/// The entry in `assumed` for a topology that no library has confirmed.
+pub const LAYOUT: &str = "layout";
+
+#[derive(Debug)]
+pub struct Platform {
+    pub name: String,
+    pub version: String,
+    /// `None` for the simulator.
+    pub abi: Option<Abi>,
+    pub source: Source,
+    pub topology: Topology,
+    /// Whether this daemon leases the whole slice, and not just its own host.
+    pub plays_every_host: bool,
+    /// The box that chips 0 and 1 of a host form, for where that has not been measured.
+    pub pair_shape: Shape,
+}
+
+impl Platform {
+    pub fn new(source: Source, survey: Survey) -> Result<Self> {
+        let local_devices = &survey.layout.local_devices;
+        let indices_measured =
+            !local_devices.is_empty() && local_devices.iter().all(|device| device.hardware_id.is_some());
+        let mut topology = Topology::new(survey.layout)?;
+        if matches!(source, Source::Library(_)) && !topology.flat {
+            let assumptions = [
+                (topology.wraparound().is_some(), "wraparound"),
+                (!indices_measured, CHIP_INDICES),
+                (indices_measured && topology.hosts().len() > 1, "chip indices of other hosts"),
+            ];
+            topology
+                .assumed
+                .extend(assumptions.into_iter().filter(|(holds, _)| *holds).map(|(_, what)| what.to_owned()));
+        }
+        Ok(Self {
+            name: survey.name.to_lowercase(),
+            version: survey.version,
+            abi: survey.abi,
+            source,
+            topology,
+            plays_every_host: false,
+            pair_shape: Shape([1, 2, 1]),
+        })
+    }
+
+    pub fn is_simulated(&self) -> bool {
+        matches!(self.source, Source::Simulator { .. })
+    }
+
+    /// The chips that this daemon may lease.
+    pub fn reach(&self) -> Range<Slot> {
+        if self.plays_every_host { 0..self.topology.chips().len() } else { self.topology.local_host().slots.clone() }
+    }
+
+    /// A real host goes by a name that neither a new measurement nor a new container changes.
+    pub fn host_name(&self, host: &Host) -> String {
+        let is_this_machine = !self.is_simulated() && host.id == self.topology.local_host_id;
+        if is_this_machine { "localhost".to_owned() } else { format!("host-{}", host.id) }
+    }
+
+    pub fn host_named(&self, name: &str) -> Option<&Host> {
+        let numbered = name.strip_prefix("host-").and_then(|id| self.topology.host(id.parse().ok()?).ok());
+        Some(numbered.unwrap_or(self.topology.local_host())).filter(|host| self.host_name(host) == name)
+    }
+
+    /// What must stay the same for a stored lease to mean the same chips.
+    pub fn hardware(&self) -> String {
+        let topology = &self.topology;
+        let generation = topology.generation.map_or("", |generation| generation.facts().name);
+        match self.source {
+            Source::Simulator { .. } if self.plays_every_host => {
+                format!("simulated {generation}:{}", topology.chip_bounds)
+            }
+            Source::Simulator { host_id, .. } => {
+                format!("host {host_id} of simulated {generation}:{}", topology.chip_bounds)
+            }
+            Source::Library(_) => format!("{} with {} chips on this host", self.name, topology.chips_per_host()),
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! `InventoryService`.
+
+use std::sync::Arc;
+
+use futures_util::stream::{self, Empty};
+use itertools::Itertools;
+use tonic::{Request, Response, Status};
+
+use super::{Caller, Shared, feed::Feed, prepared};
+use crate::{
+    api::{
+        Reply,
+        inventory::{Inventory, gke_labels},
+        request::{self, LONGEST_REASON},
+        topology,
+        v1::{self, inventory_service_server::InventoryService},
+    },
+    credentials::Role,
+    error::fail,
+    lease::{Event, Fit},
+    text,
+};
+
+pub struct Service {
+    shared: Arc<Shared>,
+    latest: prepared::Latest,
+    feed: Arc<Feed>,
+}
+
+impl Service {
+    pub fn new(shared: Arc<Shared>) -> Self {
+        Self { feed: Feed::new(shared.clone()), shared, latest: prepared::Latest::default() }
+    }
+
+    /// Returns the ids of the chips that were named.
+    async fn set_cordon(
+        &self,
+        by: Caller,
+        chip_ids: &[i32],
+        host_ids: &[i32],
+        reason: Option<&str>,
+    ) -> Result<Vec<i32>, Status> {
+        let platform = &self.shared.platform;
+        let chips = request::slots_of_chips(platform, chip_ids, host_ids)?;
+        if chips.is_empty() {
+            fail!(INVALID_ARGUMENT, "give chip_ids or host_ids");
+        }
+        let ids = chips.iter().map(|&slot| platform.topology.chip_in(slot).id as i32).sorted_unstable().collect_vec();
+        self.shared.coordinator.request(Event::Cordon { chips, reason: reason.map(Into::into) }).await?;
+        let done = if reason.is_some() { "chips cordoned" } else { "chips uncordoned" };
+        tracing::info!(by = &*by.name, chips = text::ranges(ids.iter().copied()), reason, "{done}");
+        Ok(ids)
+    }
+}
+
+#[tonic::async_trait]
+impl InventoryService for Service {
+    async fn get_inventory(&self, request: Request<v1::GetInventoryRequest>) -> Reply<v1::GetInventoryResponse> {
+        let (platform, machine) = (&self.shared.platform, self.shared.coordinator.snapshot());
+        let revision = machine.revision();
+        if request.get_ref().known_revision == revision {
+            return Ok(Response::new(v1::GetInventoryResponse { revision, unchanged: true, ..Default::default() }));
+        }
+        let (_, encoded) = self.latest.at_least(revision, || {
+            let inventory = Inventory::new(&platform.topology, &machine);
+            v1::GetInventoryResponse {
+                revision,
+                chips: inventory.all(),
+                summary: Some(inventory.summary()),
+                labels: gke_labels(platform),
+                simulated: platform.is_simulated(),
+                unchanged: false,
+            }
+        });
+        Ok(prepared::unary(encoded))
+    }
+
+    type WatchInventoryStream = Empty<Result<v1::WatchInventoryResponse, Status>>;
+
+    async fn watch_inventory(&self, _: Request<v1::WatchInventoryRequest>) -> Reply<Self::WatchInventoryStream> {
+        Ok(prepared::streaming(stream::empty(), self.feed.clone().watch()))
+    }
+
+    async fn check_fit(&self, request: Request<v1::CheckFitRequest>) -> Reply<v1::CheckFitResponse> {
+        let (platform, machine) = (&self.shared.platform, self.shared.coordinator.snapshot());
+        let caller = Caller::of(&request, Role::Reader)?;
+        let (place, blockers, reason) =
+            match machine.fit(&caller.name, &request::demand(platform, request.get_ref())?)? {
+                Fit::Now(place) => (place, Vec::new(), None),
+                Fit::Blocked { nearest, reason } => {
+                    let blockers = Inventory::new(&platform.topology, &machine).blockers(&nearest);
+                    (nearest, blockers, Some(reason))
+                }
+            };
+        Ok(Response::new(v1::CheckFitResponse {
+            fits: Some(reason.is_none()),
+            chips: topology::chips(&platform.topology, &place),
+            blockers,
+            reason: reason.unwrap_or_default(),
+            revision: machine.revision(),
+        }))
+    }
+
+    async fn cordon(&self, request: Request<v1::CordonRequest>) -> Reply<v1::CordonResponse> {
+        let (caller, asked) = (Caller::of(&request, Role::Admin)?, request.get_ref());
+        text::check("reason", &asked.reason, LONGEST_REASON)?;
+        if asked.reason.trim().is_empty() {
+            fail!(INVALID_ARGUMENT, "reason is missing; say why, for whoever finds these chips cordoned");
+        }
+        let chip_ids = self.set_cordon(caller, &asked.chip_ids, &asked.host_ids, Some(asked.reason.trim())).await?;
+        Ok(Response::new(v1::CordonResponse { chip_ids }))
+    }
+
+    async fn uncordon(&self, request: Request<v1::UncordonRequest>) -> Reply<v1::UncordonResponse> {
+        let (caller, asked) = (Caller::of(&request, Role::Admin)?, request.get_ref());
+        let chip_ids = self.set_cordon(caller, &asked.chip_ids, &asked.host_ids, None).await?;
+        Ok(Response::new(v1::UncordonResponse { chip_ids }))
+    }
+}

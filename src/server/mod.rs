@@ -1,0 +1,80 @@
+//! The gRPC server: thin services over the coordinator, and the connections that carry them.
+
+mod access;
+mod connection;
+mod context;
+mod feed;
+mod gate;
+mod inventory;
+mod lease;
+mod limits;
+pub mod listen;
+mod prepared;
+pub mod scrape;
+mod topology;
+
+use std::sync::Arc;
+
+pub use connection::Connections;
+pub use gate::Gate;
+pub use limits::Limits;
+use tokio_util::sync::CancellationToken;
+use tonic::service::Routes;
+use tonic_health::server::HealthReporter;
+
+use self::{access::Caller, limits::LARGEST_REQUEST_BYTES};
+use crate::{
+    api::{
+        self,
+        v1::{context_service_server, inventory_service_server, lease_service_server, topology_service_server},
+    },
+    coordinator::Coordinator,
+    driver::HostedLeases,
+    platform::{Platform, Registry},
+};
+
+/// What the services share.
+pub struct Shared {
+    pub registry: Registry,
+    /// The one whose chips are leased.
+    pub platform: Arc<Platform>,
+    pub coordinator: Coordinator,
+    pub hosted: Arc<HostedLeases>,
+    pub limits: Limits,
+    pub boot_id: Arc<str>,
+    pub stop: CancellationToken,
+}
+
+/// The names that health checks may ask about. The empty one is the daemon as a whole.
+pub const SERVICE_NAMES: [&str; 5] = [
+    "",
+    topology_service_server::SERVICE_NAME,
+    lease_service_server::SERVICE_NAME,
+    inventory_service_server::SERVICE_NAME,
+    context_service_server::SERVICE_NAME,
+];
+
+pub fn routes(shared: Shared) -> anyhow::Result<(Routes, HealthReporter)> {
+    let shared = Arc::new(shared);
+    let (reporter, health) = tonic_health::server::health_reporter();
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(api::DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    macro_rules! routes {
+        ($($service:expr),+ $(,)?) => {
+            Routes::default()$(.add_service($service.max_decoding_message_size(LARGEST_REQUEST_BYTES)))+
+        };
+    }
+    let routes = routes![
+        topology_service_server::TopologyServiceServer::new(topology::Service::new(shared.clone())),
+        lease_service_server::LeaseServiceServer::new(lease::Service(shared.clone())),
+        inventory_service_server::InventoryServiceServer::new(inventory::Service::new(shared.clone())),
+        context_service_server::ContextServiceServer::new(context::Service(shared)),
+        health,
+        reflection().build_v1()?,
+        reflection().build_v1alpha()?,
+    ];
+    Ok((routes, reporter))
+}

@@ -1,0 +1,234 @@
+//! The state machine's records, to and from the stored format of `proto/tpud/store/v1`.
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use itertools::Itertools;
+use prost::Message;
+
+use self::stored::{lease::Scope as StoredScope, record::Kind};
+use crate::{
+    api::v1,
+    lease::{
+        Counters, Demand, Ending, Lease, LeaseId, Phase, Place, Process, Record, Request, Revocation, Scope, Secret,
+        Size, Time,
+    },
+    platform::Platform,
+    topology::{Shape, Slot},
+};
+
+#[allow(clippy::all, unused_qualifications)]
+mod stored {
+    tonic::include_proto!("tpud.store.v1");
+}
+
+pub enum Decoded {
+    Record(Record),
+    /// Made for other hardware. `binding` if a job may still be running under it.
+    Misfit {
+        id: LeaseId,
+        hardware: String,
+        binding: bool,
+    },
+    /// A cordon on a chip that is not here. It stays stored, in case that hardware comes back.
+    Dormant,
+}
+
+pub struct RecordCodec {
+    platform: Arc<Platform>,
+    pub hardware: String,
+}
+
+fn nanos(duration: Duration) -> u64 {
+    duration.as_nanos().try_into().unwrap_or(u64::MAX)
+}
+
+impl RecordCodec {
+    pub fn new(platform: Arc<Platform>) -> Self {
+        Self { hardware: platform.hardware(), platform }
+    }
+
+    /// The key, and the value unless the key is to be deleted.
+    pub fn encode(&self, record: &Record) -> (String, Option<Vec<u8>>) {
+        let lease_key = |id: LeaseId| format!("lease/{id:016x}");
+        let (key, kind) = match record {
+            &Record::Counters(Counters { last_lease_id, last_fence }) => {
+                ("next".to_owned(), Some(Kind::Counters(stored::Counters { last_lease_id, last_fence })))
+            }
+            Record::Lease(lease) => (lease_key(lease.id), Some(Kind::Lease(self.encode_lease(lease)))),
+            Record::Gone(id) => (lease_key(*id), None),
+            Record::Cordon { chip, reason } => {
+                let chip = self.encode_chips(&[*chip]).remove(0);
+                let key = format!("cordon/{}/{}", chip.host, chip.indices[0]);
+                (
+                    key,
+                    reason
+                        .as_ref()
+                        .map(|reason| Kind::Cordon(stored::Cordon { chip: Some(chip), reason: reason.to_string() })),
+                )
+            }
+        };
+        (key, kind.map(|kind| stored::Record { kind: Some(kind) }.encode_to_vec()))
+    }
+
+    /// `None` if the bytes make no sense.
+    pub fn decode(&self, bytes: &[u8]) -> Option<Decoded> {
+        Some(match stored::Record::decode(bytes).ok()?.kind? {
+            Kind::Counters(stored::Counters { last_lease_id, last_fence }) => {
+                Decoded::Record(Record::Counters(Counters { last_lease_id, last_fence }))
+            }
+            Kind::Cordon(cordon) => match self.decode_chips(&[cordon.chip?]).as_deref() {
+                Some(&[chip]) => Decoded::Record(Record::Cordon { chip, reason: Some(cordon.reason.into()) }),
+                _ => Decoded::Dormant,
+            },
+            Kind::Lease(lease) if lease.hardware != self.hardware => {
+                let binding = !lease.hosted && lease.phase() != stored::Phase::Waiting;
+                Decoded::Misfit { id: lease.id, hardware: lease.hardware, binding }
+            }
+            Kind::Lease(lease) => Decoded::Record(Record::Lease(Arc::new(self.decode_lease(lease)?))),
+        })
+    }
+
+    fn host_name(&self, slot: Slot) -> String {
+        let topology = &self.platform.topology;
+        self.platform.host_name(&topology.hosts()[topology.chip_in(slot).host_id])
+    }
+
+    fn encode_chips(&self, slots: &[Slot]) -> Vec<stored::HostChips> {
+        let per_host = self.platform.topology.chips_per_host();
+        (slots.chunk_by(|a, b| a / per_host == b / per_host))
+            .map(|on_host| stored::HostChips {
+                host: self.host_name(on_host[0]),
+                indices: on_host.iter().map(|slot| (slot % per_host) as u32).collect(),
+            })
+            .collect()
+    }
+
+    fn decode_chips(&self, hosts: &[stored::HostChips]) -> Option<Place> {
+        let slot = |(host, index): (&str, u32)| self.platform.host_named(host)?.slots.clone().nth(index as usize);
+        let named = hosts.iter().flat_map(|chips| chips.indices.iter().map(|&index| (chips.host.as_str(), index)));
+        Some(named.map(slot).collect::<Option<Vec<_>>>()?.into_iter().sorted_unstable().collect())
+    }
+
+    fn encode_demand(&self, demand: &Demand) -> stored::Demand {
+        let mut encoded = stored::Demand::default();
+        match *demand {
+            Demand::Exactly(ref place) => encoded.chips = self.encode_chips(place),
+            Demand::Any { size, host } => {
+                let first_slot = host.map(|rank| rank * self.platform.topology.chips_per_host());
+                encoded.host = first_slot.map(|slot| self.host_name(slot)).unwrap_or_default();
+                match size {
+                    Size::Count(count) => encoded.count = count as u32,
+                    Size::Shape(shape) => encoded.shape = shape.0.map(|side| side as u32).into(),
+                }
+            }
+        }
+        encoded
+    }
+
+    fn decode_demand(&self, demand: stored::Demand) -> Option<Demand> {
+        let size = match (demand.count, &demand.shape[..]) {
+            (0, &[x, y, z]) => Size::Shape(Shape([x, y, z].map(|side| side as usize))),
+            (0, _) => return self.decode_chips(&demand.chips).map(Demand::Exactly),
+            (count, _) => Size::Count(count as usize),
+        };
+        let host = match demand.host.as_str() {
+            "" => None,
+            name => Some(self.platform.topology.host_bounds.rank(self.platform.host_named(name)?.position)),
+        };
+        Some(Demand::Any { size, host })
+    }
+
+    fn encode_lease(&self, lease: &Lease) -> stored::Lease {
+        let request = &lease.request;
+        let (phase, wait) = match lease.phase {
+            Phase::Waiting { wait, .. } => (stored::Phase::Waiting, wait),
+            Phase::Reserved => (stored::Phase::Reserved, Duration::ZERO),
+            Phase::Active => (stored::Phase::Active, Duration::ZERO),
+            Phase::Draining { .. } => (stored::Phase::Draining, Duration::ZERO),
+        };
+        stored::Lease {
+            id: lease.id,
+            hardware: self.hardware.clone(),
+            secret: lease.secret.reveal().to_owned(),
+            caller: request.caller.to_string(),
+            owner: request.owner.to_string(),
+            request_id: request.request_id.as_ref().map_or("", Secret::reveal).to_owned(),
+            name: request.name.clone(),
+            labels: request.labels.clone(),
+            demand: Some(self.encode_demand(&request.demand)),
+            scope: Some(match request.scope {
+                Scope::Renewed { ttl } => StoredScope::TtlNanos(nanos(ttl)),
+                Scope::Stream { linger } => StoredScope::LingerNanos(nanos(linger)),
+            }),
+            hosted: request.hosted,
+            preemptible: request.preemptible,
+            boot_id: lease.boot_id.as_deref().unwrap_or_default().to_owned(),
+            phase: phase.into(),
+            chips: self.encode_chips(&lease.chips),
+            fence: lease.fence,
+            since_unix_nanos: nanos(lease.since.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()),
+            wait_nanos: nanos(wait),
+            revocation: (lease.revocation.as_ref())
+                .map(|it| stored::Revocation { message: it.message.to_string(), grace_nanos: nanos(it.grace) }),
+            ending: lease
+                .ending()
+                .map(v1::Ending::from)
+                .map(|v1::Ending { cause, message }| stored::Ending { cause, message }),
+            job: request.job.map(|Process { pid, start_ticks }| stored::Process { pid, start_ticks }),
+        }
+    }
+
+    /// Deadlines are left at zero, for the state machine to set afresh.
+    fn decode_lease(&self, lease: stored::Lease) -> Option<Lease> {
+        let phase = match lease.phase() {
+            stored::Phase::Unspecified => return None,
+            stored::Phase::Waiting => {
+                Phase::Waiting { wait: Duration::from_nanos(lease.wait_nanos), until: Time::ZERO }
+            }
+            stored::Phase::Reserved => Phase::Reserved,
+            stored::Phase::Active => Phase::Active,
+            stored::Phase::Draining => {
+                let stored::Ending { cause, message } = lease.ending?;
+                let ending = Ending::new(v1::EndCause::try_from(cause).ok()?.into(), message);
+                Phase::Draining { ending, occupied: true, hopeful_until: None }
+            }
+        };
+        let request = Request {
+            caller: lease.caller.into(),
+            owner: lease.owner.into(),
+            request_id: (!lease.request_id.is_empty()).then(|| Secret::new(&lease.request_id)),
+            name: lease.name,
+            labels: lease.labels,
+            demand: self.decode_demand(lease.demand?)?,
+            scope: match lease.scope? {
+                StoredScope::TtlNanos(ttl) => Scope::Renewed { ttl: Duration::from_nanos(ttl) },
+                StoredScope::LingerNanos(linger) => Scope::Stream { linger: Duration::from_nanos(linger) },
+            },
+            hosted: lease.hosted,
+            preemptible: lease.preemptible,
+            job: lease.job.map(|stored::Process { pid, start_ticks }| Process { pid, start_ticks }),
+        };
+        Some(Lease {
+            id: lease.id,
+            secret: Secret::new(&lease.secret),
+            request: Arc::new(request),
+            boot_id: (!lease.boot_id.is_empty()).then(|| lease.boot_id.into()),
+            phase,
+            chips: self.decode_chips(&lease.chips)?,
+            fence: lease.fence,
+            since: SystemTime::UNIX_EPOCH + Duration::from_nanos(lease.since_unix_nanos),
+            revocation: (lease.revocation).map(|it| Revocation {
+                message: it.message.into(),
+                grace: Duration::from_nanos(it.grace_nanos),
+                due: Time::ZERO,
+            }),
+            followers: 0,
+            expires: None,
+            preempted_at: None,
+            lost_chip: None,
+        })
+    }
+}
