@@ -42,8 +42,14 @@ pub fn span(duration: Duration) -> String {
 }
 
 /// A span of time as people type it: "90s", "1h 30m", "1.5H", or a bare number of seconds.
-#[derive(Clone, Copy, Debug, PartialEq, serde_with::DeserializeFromStr)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Span(pub Duration);
+
+impl<'de> serde::Deserialize<'de> for Span {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        crate::toml_file::parsed(deserializer)
+    }
+}
 
 impl FromStr for Span {
     type Err = String;

@@ -169,9 +169,10 @@ impl Embedded {
 }
 
 fn open_database(path: &Path, must_exist: bool) -> Result<Connection, OpenError> {
-    if must_exist && !path.try_exists()? || private_file(path)?.metadata()?.len() == 0 && must_exist {
+    if must_exist && (!path.try_exists()? || path.metadata()?.len() == 0) {
         return Err(OpenError::Damaged(format!("{DATABASE} is missing or empty")));
     }
+    private_file(path)?;
     let database = Connection::open(path)?;
     // Closing then leaves damaged files as they were found, and keeps the log at its full size for the next start.
     database.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;

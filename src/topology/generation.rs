@@ -1,5 +1,6 @@
 //! Published facts about each TPU generation.
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::Shape;
@@ -65,13 +66,13 @@ impl Generation {
         matching.next().filter(|_| matching.next().is_none())
     }
 
-    pub fn is_three_dimensional(self) -> bool {
-        matches!(self, Self::V4 | Self::V5p | Self::Tpu7x)
+    pub fn dimensions(self) -> usize {
+        if matches!(self, Self::V4 | Self::V5p | Self::Tpu7x) { 3 } else { 2 }
     }
 
     /// A slice's shape as Google writes it: without its last side, in a two-dimensional generation.
     pub fn spell(self, slice: Shape) -> String {
-        if self.is_three_dimensional() { slice.to_string() } else { format!("{}x{}", slice.0[0], slice.0[1]) }
+        slice.0[..self.dimensions()].iter().join("x")
     }
 
     pub fn type_name(self, chips: usize) -> String {

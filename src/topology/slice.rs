@@ -21,7 +21,7 @@ pub struct Slice {
 
 impl Slice {
     fn new(generation: Generation, chip_bounds: Shape) -> Self {
-        let one_vm = chip_bounds.volume() == 1 || (!generation.is_three_dimensional() && chip_bounds.volume() == 8);
+        let one_vm = chip_bounds.volume() == 1 || (generation.dimensions() == 2 && chip_bounds.volume() == 8);
         Self { generation, chip_bounds, host_shape: if one_vm { chip_bounds } else { Shape([2, 2, 1]) } }
     }
 
@@ -62,7 +62,7 @@ impl Slice {
         let default = shapes
             .iter()
             .filter(|shape| shape.volume() * per_chip == cores)
-            .min_by_key(|shape| (shape.side_sum(), shape.0[2], shape.0));
+            .min_by_key(|shape| (shape.side_sum(), !shape.0[..generation.dimensions()].is_sorted(), shape.0[2]));
         if let Some(&shape) = default {
             return Ok(Self::new(generation, shape));
         }

@@ -24,6 +24,10 @@ fn terminal_width() -> usize {
     terminal_size::terminal_size().map_or(100, |(width, _)| width.0.into())
 }
 
+fn padded((text, style): &(String, Style), width: usize) -> String {
+    format!("{style}{text}{style:#}{}", " ".repeat(width - text.chars().count()))
+}
+
 impl Chips {
     pub fn of(topology: &v1::GetTopologyResponse) -> Self {
         let shape = |bounds: Option<v1::Coordinates>| Shape(bounds.as_ref().and_then(position).unwrap_or_default());
@@ -51,9 +55,7 @@ impl Chips {
             // A flat platform's row can be any length.
             let rows = cells.chunks((terminal_width() / cell_width).max(1));
             return rows
-                .map(|row| {
-                    row.iter().map(|(text, style)| format!("{style}{text:cell_width$}{style:#}")).join("") + "\n"
-                })
+                .map(|row| row.iter().map(|cell| padded(cell, cell_width)).join("").trim_end().to_owned() + "\n")
                 .collect();
         }
 
@@ -88,9 +90,7 @@ impl Chips {
                 lines.push((names, blocks().len() * block_width));
             }
             let block = |x: usize| {
-                let chips = cells[id(x)..][..host_width]
-                    .iter()
-                    .map(|(text, style)| format!("{style}{text:cell_width$}{style:#}"));
+                let chips = cells[id(x)..][..host_width].iter().map(|cell| padded(cell, cell_width));
                 chips.collect::<String>() + &" ".repeat(block_width - cell_width * host_width)
             };
             lines.push((blocks().map(block).collect(), blocks().len() * block_width));

@@ -77,7 +77,8 @@ impl Step<'_> {
 
     /// Gives a waiter or a newcomer its chips.
     pub(super) fn assign(&mut self, lease: Lease, chips: Place) {
-        self.reschedule |= lease.request.preemptible;
+        // These chips may be all that a waiter needs to preempt, or may take the owner's own waiters over the cap.
+        self.reschedule |= lease.request.preemptible || self.machine.policy.chips_per_user.is_some();
         let lease = Lease { chips, ..lease };
         if lease.request.hosted {
             let lease = self.save(Lease { phase: Phase::Reserved, ..lease });

@@ -109,6 +109,11 @@ impl Step<'_> {
                 turns.extend(self.machine.ledger.queue().next_in_line(&waiter).map(Reverse));
             }
         }
+        // A later claim of its owner's may have taken the earmark's waiter over the cap.
+        let machine = &*self.machine;
+        self.reschedule |= machine.plan.earmark.as_ref().is_some_and(|(id, place)| {
+            machine.ledger.get(*id).is_some_and(|it| !machine.is_within_cap(&it.request.owner, place.len(), *id))
+        });
         if self.machine.plan != before {
             self.machine.revision += 1;
             self.give_and_withdraw_notices();

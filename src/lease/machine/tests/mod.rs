@@ -1,0 +1,39 @@
+//! Scenarios for single rules, and a seeded simulation for all of them together.
+
+mod auditor;
+mod scenarios;
+mod simulation;
+
+use std::{sync::Arc, time::Duration};
+
+use crate::{
+    lease::{Demand, Event, Grid, Machine, Policy, Request, Scope, Secret, Size},
+    topology::simulated,
+};
+
+const NOTICE: Duration = Duration::from_secs(30);
+
+fn machine(slice: &str, chips_per_user: Option<usize>) -> Machine {
+    let grid = Grid::new(&simulated(slice));
+    let reach = 0..grid.chip_count();
+    Machine::new(grid, reach, Policy { notice: NOTICE, chips_per_user, leases_per_user: 12, waiters: 20 }, 1)
+}
+
+fn request(owner: &str, chips: usize) -> Request {
+    Request {
+        caller: owner.into(),
+        owner: owner.into(),
+        request_id: None,
+        name: String::new(),
+        labels: Default::default(),
+        demand: Demand::Any { size: Size::Count(chips), host: None },
+        scope: Scope::Stream { linger: Duration::ZERO },
+        hosted: false,
+        preemptible: false,
+        job: None,
+    }
+}
+
+fn acquire(request: Request, wait: Duration, boot_id: Option<&str>) -> Event {
+    Event::Acquire { request: Arc::new(request), wait, secret: Secret::new("s"), boot_id: boot_id.map(Into::into) }
+}

@@ -1,0 +1,143 @@
+//! Child processes that a test starts, reads and always ends.
+
+use std::{
+    ffi::OsStr,
+    os::unix::process::ExitStatusExt,
+    process::{ExitStatus, Stdio},
+    sync::Arc,
+};
+
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncRead, BufReader},
+    process::{Child, Command},
+    sync::watch,
+    task::JoinHandle,
+};
+
+use super::soon;
+
+/// The binary, in an environment that cannot lead it to a real library or daemon.
+pub fn tpud(arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_tpud"));
+    command.args(arguments).env_clear().env("PATH", "/usr/bin:/bin").env("HOME", "/nonexistent").stdin(Stdio::null());
+    command
+}
+
+#[derive(Debug)]
+pub struct Finished {
+    pub status: ExitStatus,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Finished {
+    #[track_caller]
+    pub fn ok(self) -> String {
+        assert!(self.status.success(), "{self:#?}");
+        self.stdout
+    }
+
+    #[track_caller]
+    pub fn json(self) -> serde_json::Value {
+        serde_json::from_str(&self.ok()).unwrap()
+    }
+
+    /// What it said as it failed, without crashing.
+    #[track_caller]
+    pub fn failure(self) -> String {
+        assert!(
+            !self.status.success() && self.status.signal().is_none() && !self.stderr.contains("panicked"),
+            "{self:#?}"
+        );
+        self.stderr
+    }
+}
+
+pub async fn finish(command: &mut Command) -> Finished {
+    Running::start(command).finish().await
+}
+
+pub struct Running {
+    pub child: Child,
+    pub pid: u32,
+    stdout: Lines,
+    stderr: Lines,
+}
+
+struct Lines {
+    seen: watch::Receiver<Vec<Arc<str>>>,
+    reader: JoinHandle<()>,
+}
+
+impl Lines {
+    fn follow(pipe: impl AsyncRead + Unpin + Send + 'static) -> Self {
+        let (sender, seen) = watch::channel(Vec::new());
+        let reader = tokio::spawn(async move {
+            let mut lines = BufReader::new(pipe).lines();
+            while let Ok(Some(line)) = lines.next_line().await {
+                sender.send_modify(|seen| seen.push(line.into()));
+            }
+        });
+        Self { seen, reader }
+    }
+
+    async fn find(&self, wanted: &str) -> Option<String> {
+        let find = |seen: &Vec<Arc<str>>| seen.iter().find(|line| line.contains(wanted)).map(ToString::to_string);
+        soon(self.seen.clone().wait_for(|seen| find(seen).is_some())).await.ok().and_then(|seen| find(&seen))
+    }
+
+    fn text(&self) -> String {
+        self.seen.borrow().iter().map(|line| format!("{line}\n")).collect()
+    }
+}
+
+impl Running {
+    pub fn start(command: &mut Command) -> Self {
+        let spawned = command.stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true).spawn();
+        let mut child = spawned.unwrap_or_else(|error| panic!("{command:?}: {error}; has scripts/install-tools run?"));
+        let (stdout, stderr) =
+            (Lines::follow(child.stdout.take().unwrap()), Lines::follow(child.stderr.take().unwrap()));
+        Self { pid: child.id().unwrap(), child, stdout, stderr }
+    }
+
+    /// Waits for a line of standard output with this in it.
+    pub async fn prints(&self, wanted: &str) -> String {
+        self.stdout
+            .find(wanted)
+            .await
+            .unwrap_or_else(|| panic!("no {wanted:?} in {}{}", self.stdout.text(), self.stderr.text()))
+    }
+
+    /// Waits for a line of standard error with this in it.
+    pub async fn logs(&self, wanted: &str) -> String {
+        self.stderr.find(wanted).await.unwrap_or_else(|| panic!("no {wanted:?} in {}", self.stderr.text()))
+    }
+
+    pub fn log(&self) -> String {
+        self.stderr.text()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.child.id().expect("it has not been reaped") as i32), signal).unwrap();
+    }
+
+    pub async fn finish(&mut self) -> Finished {
+        let status = soon(self.child.wait()).await.unwrap();
+        soon(async { tokio::try_join!(&mut self.stdout.reader, &mut self.stderr.reader).unwrap() }).await;
+        Finished { status, stdout: self.stdout.text(), stderr: self.stderr.text() }
+    }
+
+    /// The pids of its children.
+    pub fn children(&self) -> Vec<u32> {
+        let all = procfs::process::all_processes().unwrap().filter_map(|process| process.ok()?.stat().ok());
+        all.filter(|stat| stat.ppid as u32 == self.pid && stat.state != 'Z').map(|stat| stat.pid as u32).collect()
+    }
+}
+
+pub fn is_alive(pid: u32) -> bool {
+    procfs::process::Process::new(pid as i32).and_then(|process| process.stat()).is_ok_and(|stat| stat.state != 'Z')
+}
