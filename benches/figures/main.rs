@@ -1,0 +1,37 @@
+//! Every figure in `docs/figures.md`. `cargo bench` runs all suites; `cargo bench -- NAME...` runs some.
+
+#![allow(clippy::unwrap_used)]
+
+mod crowd;
+mod placement;
+mod queries;
+mod support;
+
+use futures_util::{FutureExt, future::LocalBoxFuture};
+
+type Suite = fn() -> LocalBoxFuture<'static, ()>;
+
+const SUITES: &[(&str, Suite)] = &[
+    ("queries", || queries::run().boxed_local()),
+    ("placement", || placement::run().boxed_local()),
+    ("crowd", || crowd::run().boxed_local()),
+];
+
+fn main() {
+    let wanted: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    if let [role, address] = &wanted[..]
+        && role == support::bare::ROLE
+    {
+        return support::bare::serve(address);
+    }
+    let names = || SUITES.iter().map(|(name, _)| *name);
+    for name in &wanted {
+        assert!(names().any(|known| known == name), "no suite {name}; there are {:?}", names().collect::<Vec<_>>());
+    }
+    // One thread for all callers, so that the server under test has a core.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    for (name, suite) in SUITES.iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|it| it == name)) {
+        println!("\n## {name}");
+        tokio::task::LocalSet::new().block_on(&runtime, suite());
+    }
+}

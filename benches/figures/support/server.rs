@@ -1,0 +1,102 @@
+//! A server under test, in a process of its own.
+
+use std::{
+    fs::File,
+    net::TcpListener,
+    path::PathBuf,
+    process::{Child, Command, Stdio},
+    time::{Duration, Instant},
+};
+
+use procfs::process::Process;
+use tempfile::TempDir;
+use tonic::transport::{Channel, Endpoint};
+use tpud::client::Client;
+
+use super::bare;
+
+/// Killed when dropped.
+pub struct Server {
+    child: Child,
+    pub address: String,
+    pub folder: TempDir,
+}
+
+pub fn free_address() -> String {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string()
+}
+
+impl Server {
+    /// `command` is given the address to listen on, and a new folder on the disk that the build is on.
+    pub fn spawn(command: impl FnOnce(&str, PathBuf) -> Command) -> Self {
+        let (address, folder) = (free_address(), TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+        let log = File::create(folder.path().join("log")).unwrap();
+        let mut command = command(&address, folder.path().to_owned());
+        let spawned = command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log).spawn();
+        Self { child: spawned.unwrap_or_else(|error| panic!("{command:?}: {error}")), address, folder }
+    }
+
+    /// With default settings, apart from where it listens and keeps its state.
+    pub fn tpud(arguments: &str) -> Self {
+        Self::spawn(|address, folder| {
+            let mut command = Command::new(env!("CARGO_BIN_EXE_tpud"));
+            command.arg("serve").args(arguments.split_whitespace()).args(["--listen", address]);
+            command.arg("--state-dir").arg(folder.join("state")).arg("--socket").arg(folder.join("socket"));
+            command
+        })
+    }
+
+    pub fn simulate(slice: &str) -> Self {
+        Self::tpud(&format!("--simulate {slice}"))
+    }
+
+    pub fn bare() -> Self {
+        Self::spawn(|address, _| {
+            let mut command = Command::new(std::env::current_exe().unwrap());
+            command.args([bare::ROLE, address]);
+            command
+        })
+    }
+
+    /// A new connection, once the server accepts one.
+    pub async fn channel(&self) -> Channel {
+        let (endpoint, started) = (Endpoint::from_shared(format!("http://{}", self.address)).unwrap(), Instant::now());
+        loop {
+            if let Ok(channel) = endpoint.connect().await {
+                return channel;
+            }
+            assert!(started.elapsed() < Duration::from_secs(60), "no server:\n{}", self.log());
+            std::thread::sleep(Duration::from_micros(200));
+        }
+    }
+
+    pub async fn client(&self) -> Client {
+        self.channel().await;
+        Client::connect(self.address.parse().unwrap(), None).await.unwrap()
+    }
+
+    pub fn log(&self) -> String {
+        std::fs::read_to_string(self.folder.path().join("log")).unwrap()
+    }
+
+    pub fn process(&self) -> Process {
+        Process::new(self.child.id() as i32).unwrap()
+    }
+
+    /// Spent so far by its live threads.
+    pub fn cpu(&self) -> Duration {
+        let threads = self.process().tasks().unwrap().filter_map(|task| task.ok()?.schedstat().ok());
+        Duration::from_nanos(threads.map(|spent| spent.sum_exec_runtime).sum())
+    }
+
+    pub fn peak_mib(&self) -> f64 {
+        self.process().status().unwrap().vmhwm.unwrap() as f64 / 1024.0
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.child.kill().unwrap();
+        self.child.wait().unwrap();
+    }
+}
