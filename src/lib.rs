@@ -12,10 +12,12 @@ pub mod client;
 mod coordinator;
 mod credentials;
 mod daemon;
+mod discovery;
 mod driver;
 #[doc(hidden)]
 pub mod error;
 mod host;
+mod job;
 #[doc(hidden)]
 pub mod lease;
 mod metrics;

@@ -107,15 +107,19 @@ impl<'a> Inventory<'a> {
         }
     }
 
-    fn holder(&self, holder: &Holder) -> v1::Holder {
-        let is_its_job = |lease: &&Arc<Lease>| lease.request.job.is_some_and(|job| holder.lineage.contains(&job));
-        v1::Holder {
-            pid: holder.pid as i32,
-            user: holder.user.clone(),
-            command: holder.command.clone(),
-            started: Some(holder.started.into()),
-            lease_id: self.machine.holders().find(is_its_job).map(|lease| lease.id.to_string()).unwrap_or_default(),
-        }
+    fn holder(&self, seen: &Holder) -> v1::Holder {
+        let lease_id = self.machine.lease_of(seen).map(|lease| lease.id.to_string()).unwrap_or_default();
+        v1::Holder { lease_id, ..holder(seen) }
+    }
+}
+
+pub fn holder(seen: &Holder) -> v1::Holder {
+    v1::Holder {
+        pid: seen.pid as i32,
+        user: seen.user.clone(),
+        command: seen.command.clone(),
+        started: Some(seen.started.into()),
+        lease_id: String::new(),
     }
 }
 

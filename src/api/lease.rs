@@ -3,7 +3,7 @@
 use super::{duration, topology, v1};
 use crate::{
     error::{Code, Error},
-    host::environment::JobEnvironment,
+    host::environment::{JobEnvironment, Split},
     lease::{Cause, Ending, Lease, Notice, Phase, Scope, Time},
     platform::Platform,
 };
@@ -106,10 +106,10 @@ pub fn listed(platform: &Platform, lease: &Lease, queue_position: usize, now: Ti
 }
 
 /// What its holder sees: also the environment, once the chips are its to open.
-pub fn held(platform: &Platform, lease: &Lease, queue_position: usize, now: Time) -> v1::Lease {
+pub fn held(platform: &Platform, lease: &Lease, split: Split, queue_position: usize, now: Time) -> v1::Lease {
     let mut view = listed(platform, lease, queue_position, now);
     if lease.phase == Phase::Active {
-        let JobEnvironment { shared, ranks } = JobEnvironment::new(platform, &lease.chips);
+        let JobEnvironment { shared, ranks } = JobEnvironment::new(platform, &lease.chips, split);
         view.env = shared;
         view.ranks =
             ranks.into_iter().map(|(host_id, env)| v1::Rank { host_id: topology::number(host_id), env }).collect();

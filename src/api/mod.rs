@@ -38,6 +38,10 @@ pub const SYSTEM_SOCKET: &str = "/run/tpud/tpud.sock";
 /// In Linux's abstract namespace, where any user's daemon can listen and every user's client can look.
 pub const SHARED_SOCKET: &str = "@tpud";
 
+pub(crate) fn is_default_socket(name: &Path) -> bool {
+    [SYSTEM_SOCKET, SHARED_SOCKET].map(Path::new).contains(&name)
+}
+
 /// A socket's name as the kernel takes it: there a leading NUL, and not `@`, marks the abstract namespace.
 pub(crate) fn socket_address(name: &Path) -> PathBuf {
     name.to_str()

@@ -40,6 +40,10 @@ pub fn duration(field: &str, given: Option<prost_types::Duration>, longest: Dura
     }
 }
 
+pub fn wait(given: Option<prost_types::Duration>) -> Result<Duration> {
+    Ok(duration("wait", given, Duration::MAX)?.unwrap_or_default())
+}
+
 pub fn check_labels(labels: &BTreeMap<String, String>) -> Result<()> {
     if labels.len() > MOST_LABELS {
         fail!(INVALID_ARGUMENT, "there are {} labels; the limit is {MOST_LABELS}", labels.len());
@@ -82,6 +86,19 @@ pub fn demand(platform: &Platform, asked: &v1::CheckFitRequest) -> Result<Demand
         None => (!platform.plays_every_host && topology.hosts().len() > 1).then(|| topology.local_host()),
     };
     Ok(Demand::Any { size, host: host.map(|host| topology.host_bounds.rank(host.position)) })
+}
+
+/// Confines a demand to the host that this daemon runs on.
+pub fn on_local_host(platform: &Platform, demand: Demand) -> Result<Demand> {
+    let (topology, local) = (&platform.topology, platform.topology.local_host());
+    let rank = topology.host_bounds.rank(local.position);
+    match demand {
+        Demand::Any { size, host } if host.is_none_or(|host| host == rank) => {
+            Ok(Demand::Any { size, host: Some(rank) })
+        }
+        Demand::Exactly(ref slots) if slots.iter().all(|slot| local.slots.contains(slot)) => Ok(demand),
+        _ => fail!(INVALID_ARGUMENT, "a job that runs here can use only the chips of this host, number {}", local.id),
+    }
 }
 
 /// Ascending, with no repeats.
@@ -134,6 +151,7 @@ impl From<v1::AcquireRequest> for v1::HoldRequest {
             preemptible,
             owner,
             ttl,
+            per_chip,
         } = request;
         Self {
             chips,
@@ -149,6 +167,7 @@ impl From<v1::AcquireRequest> for v1::HoldRequest {
             preemptible,
             owner,
             ttl,
+            per_chip,
             ..Self::default()
         }
     }

@@ -9,6 +9,7 @@ mod pjrt;
 mod simulator;
 mod source;
 
+pub use legacy::LOCK_FILE;
 pub use pjrt::layouts as pjrt_layouts;
 use serde::{Deserialize, Serialize};
 pub use source::{Abi, LibrarySource, OptionValue, PluginOption, Source};
@@ -58,6 +59,21 @@ pub fn load(source: &Source) -> Result<Box<dyn Backend>> {
         &Source::Simulator { slice, host_id } => return Ok(Box::new(simulator::Simulator { slice, host_id })),
         Source::Library(source) => source,
     };
+    Ok(match open(source)? {
+        (library, Abi::Pjrt) => Box::new(pjrt::Pjrt::load(library, &source.options)?),
+        (library, Abi::Legacy) => Box::new(legacy::Legacy::load(library)?),
+    })
+}
+
+/// As much of [`load`] as touches no chip.
+pub fn inspect(source: &Source) -> Result<()> {
+    match source {
+        Source::Library(source) => open(source).map(drop),
+        Source::Simulator { .. } => Ok(()),
+    }
+}
+
+fn open(source: &LibrarySource) -> Result<(Library, Abi)> {
     let library = Library::open(source)?;
     let abi = match source.abi {
         Some(abi) => abi,
@@ -70,8 +86,5 @@ pub fn load(source: &Source) -> Result<Box<dyn Backend>> {
             legacy::ENTRY_POINT
         ),
     };
-    Ok(match abi {
-        Abi::Pjrt => Box::new(pjrt::Pjrt::load(library, &source.options)?),
-        Abi::Legacy => Box::new(legacy::Legacy::load(library)?),
-    })
+    Ok((library, abi))
 }

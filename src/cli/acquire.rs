@@ -6,7 +6,8 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::{
     arguments::{self, FOR_EVER, duration},
-    progress::Progress,
+    output,
+    progress::{self, Progress},
     render,
     session::Session,
 };
@@ -32,6 +33,9 @@ pub struct Arguments {
     /// Have the daemon open the chips, for use over gRPC
     #[arg(long)]
     hosted: bool,
+    /// Print the lease's environment for a shell, as in: eval "$(tpud acquire --chips 1 --ttl 1h --env)"
+    #[arg(long, conflicts_with_all = ["hold", "hosted", "json"])]
+    env: bool,
     /// Acquire for someone else (admins)
     #[arg(long, value_name = "NAME")]
     owner: Option<String>,
@@ -52,24 +56,42 @@ pub async fn run(session: &Session, arguments: Arguments) -> anyhow::Result<Exit
     if arguments.hold {
         return hold(session, request.into()).await;
     }
-    session.print(&session.client.acquire(request).await?, describe)
+    session.print(&session.client.acquire(request).await?, if arguments.env { for_a_shell } else { describe })
 }
 
-fn describe(reply: &v1::AcquireResponse) -> String {
+/// Each line ends in a semicolon and none is a comment, so that it means the same after `eval` without quotes.
+fn for_a_shell(reply: &v1::AcquireResponse) -> String {
     let lease = reply.lease.clone().unwrap_or_default();
+    let whose =
+        if lease.ranks.len() > 1 { " The environment is its first host's; see `tpud leases --json`." } else { "" };
+    output::note(&format!("lease {}: {}. {}{whose}", lease.id, render::place(&lease.chips), scope(&lease)));
+    let variables = lease.env.iter().chain(lease.ranks.first().into_iter().flat_map(|rank| &rank.env));
+    let variables = variables.map(|(name, value)| (name.as_str(), value));
+    let export = |(name, value): (&str, &String)| {
+        format!("export {name}={};\n", shlex::try_quote(&text::printable(value)).expect("NUL is not printable"))
+    };
+    variables.chain([("TPUD_LEASE", &lease.id), ("TPUD_SECRET", &reply.secret)]).map(export).collect()
+}
+
+fn scope(lease: &v1::Lease) -> String {
     let id = &lease.id;
-    let scope = match lease.expires_in {
+    match lease.expires_in {
         None => "It lasts until this command ends.".to_owned(),
         expires_in => format!(
             "It expires in {} unless you `tpud renew {id}`. End it with `tpud release {id}`.",
             render::span(expires_in)
         ),
-    };
+    }
+}
+
+fn describe(reply: &v1::AcquireResponse) -> String {
+    let lease = reply.lease.clone().unwrap_or_default();
+    let id = &lease.id;
     let simulated = if lease.simulated { "simulated " } else { "" };
     let lines = [
         format!("Lease {id}: {simulated}{}, fence {}.", render::place(&lease.chips), lease.fence),
         format!("Secret: {}", reply.secret),
-        scope,
+        scope(&lease),
     ];
     lines.map(|line| text::printable(&line)).join("\n")
 }
@@ -94,6 +116,6 @@ async fn hold(session: &Session, request: v1::HoldRequest) -> anyhow::Result<Exi
             _ => {}
         }
     }
-    super::progress::release(guard).await;
+    progress::let_go(guard.release()).await;
     Ok(ExitCode::SUCCESS)
 }

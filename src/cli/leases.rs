@@ -7,7 +7,7 @@ use super::{
     render,
     session::Session,
 };
-use crate::{api::v1, text};
+use crate::{api::v1, client, text};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -24,7 +24,9 @@ pub struct Arguments {
 
 pub async fn run(session: &Session, Arguments { lease, owner, label }: Arguments) -> anyhow::Result<ExitCode> {
     if let Some(lease_id) = lease {
-        let reply = session.client.leases().get_lease(v1::GetLeaseRequest { lease_id, secret: String::new() }).await?;
+        let mut reply =
+            session.client.leases().get_lease(v1::GetLeaseRequest { lease_id, secret: String::new() }).await?;
+        reply.get_mut().lease.iter_mut().for_each(client::keep_only_device_variables);
         return session.print(reply.get_ref(), |reply| {
             let pairs = reply.lease.iter().flat_map(|lease| [("label", &lease.labels), ("env", &lease.env)]);
             let lines =

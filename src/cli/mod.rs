@@ -4,23 +4,28 @@ mod acquire;
 mod arguments;
 mod cordon;
 mod credentials;
+mod doctor;
 mod fit;
 mod leases;
+mod manuals;
 mod output;
 mod platforms;
+mod probe;
 mod progress;
 mod release;
 mod render;
 mod renew;
 mod revoke;
+mod run;
 mod serve;
 mod session;
 mod status;
+mod top;
 mod topology;
 
 use std::{io, process::ExitCode};
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use self::session::Options;
 use crate::{daemon::Config, driver};
@@ -39,8 +44,12 @@ struct Cli {
 enum Command {
     /// Run the daemon
     Serve(Box<Config>),
+    /// Wait for chips, run a command on them, and give them back when it ends
+    Run(run::Arguments),
     /// Show every chip's state, and the queue
     Status,
+    /// Show the same, live
+    Top,
     /// Draw the slice's chips by host
     Topology(topology::Arguments),
     /// List the platforms, or one platform's devices
@@ -61,6 +70,12 @@ enum Command {
     Cordon(cordon::Arguments),
     /// Let cordoned chips be granted again (admins)
     Uncordon(cordon::Targets),
+    /// Have the library measure the topology again (admins)
+    Probe(probe::Arguments),
+    /// Find what keeps this host's chips from working, with or without a daemon
+    Doctor(doctor::Arguments),
+    /// Write the man pages and shell completions
+    Manuals(manuals::Arguments),
     /// Make the certificates and tokens for serving beyond loopback
     Credentials(credentials::Arguments),
     #[command(name = driver::SUBCOMMAND, hide = true)]
@@ -74,6 +89,11 @@ pub fn main() -> ExitCode {
         Command::Serve(config) => serve::run(*config).map(succeed),
         Command::Driver => driver::main().map(succeed),
         Command::Credentials(arguments) => credentials::run(arguments).map(succeed),
+        Command::Manuals(arguments) => manuals::run(Cli::command(), arguments).map(succeed),
+        Command::Run(arguments) => run::run(&options, arguments),
+        Command::Doctor(arguments) => doctor::run(&options, arguments),
+        Command::Top => options.run(top::run),
+        Command::Probe(arguments) => options.run(async |session| probe::run(session, arguments).await),
         Command::Status => options.run(status::run),
         Command::Topology(arguments) => options.run(async |session| topology::run(session, arguments).await),
         Command::Platforms(arguments) => options.run(async |session| platforms::run(session, arguments).await),

@@ -30,6 +30,18 @@ impl<'a> Progress<'a> {
         Self { client, queue_position: 0, notice: None, is_disconnected: false }
     }
 
+    pub async fn until_granted(&mut self, guard: &mut LeaseGuard) -> Result<v1::Lease, tonic::Status> {
+        loop {
+            let update = guard.next().await;
+            self.tell(&update).await;
+            match update {
+                Update::Lease(lease) if lease.state() == v1::LeaseState::Active => return Ok(*lease),
+                Update::Ended(status) => return Err(status),
+                _ => {}
+            }
+        }
+    }
+
     pub async fn tell(&mut self, update: &Update) {
         let lease = match update {
             Update::Lease(lease) => lease,
@@ -82,8 +94,8 @@ impl<'a> Progress<'a> {
 }
 
 /// A daemon that cannot be told ends the lease by itself, so this does not keep anyone waiting for one.
-pub async fn release(guard: LeaseGuard) {
-    if !matches!(tokio::time::timeout(RELEASE_PATIENCE, guard.release()).await, Ok(Ok(()))) {
+pub async fn let_go(release: impl Future<Output = Result<(), tonic::Status>>) {
+    if !matches!(tokio::time::timeout(RELEASE_PATIENCE, release).await, Ok(Ok(()))) {
         output::note("could not tell the daemon; it will end the lease by itself");
     }
 }

@@ -3,7 +3,6 @@
 use std::{
     io::{self, IsTerminal},
     num::NonZero,
-    path::Path,
 };
 
 use tracing_subscriber::{EnvFilter, filter::LevelFilter};
@@ -46,13 +45,14 @@ pub fn run(config: Config) -> anyhow::Result<()> {
 }
 
 fn announce(platform: &Platform, addresses: &Addresses) {
-    let Addresses { socket, tcp, tls, metrics } = addresses;
+    let Addresses { socket, tcp, tls, metrics, health } = addresses;
     tracing::info!(
         platform = platform.name,
         chips = platform.reach().len(),
         socket = %socket.display(),
         listen = tcp.map(tracing::field::display),
         metrics = metrics.map(tracing::field::display),
+        health = health.map(tracing::field::display),
         tls,
         "serving"
     );
@@ -60,13 +60,13 @@ fn announce(platform: &Platform, addresses: &Addresses) {
     let topology = &platform.topology;
     let what = topology.accelerator_type().unwrap_or_else(|| platform.name.clone());
     let what = if platform.is_simulated() { format!("a simulated {what}") } else { what };
-    let is_findable = [api::SYSTEM_SOCKET, api::SHARED_SOCKET].map(Path::new).contains(&&**socket);
+    let is_findable = api::is_default_socket(socket);
     let mut lines = vec![format!(
         "tpud is leasing {} of {what}. In another terminal, try:",
         text::count(platform.reach().len(), "chip")
     )];
     lines.extend((!is_findable).then(|| format!("  export TPUD_ADDRESS=unix:{}", socket.display())));
-    lines.extend(["topology", "acquire --chips 1", "status"].map(|command| format!("  tpud {command}")));
+    lines.extend(["topology", "run --chips 1 -- env", "top"].map(|command| format!("  tpud {command}")));
     lines.extend(
         tcp.filter(|_| !tls).map(|tcp| format!("  grpcurl -plaintext {tcp} tpud.v1.TopologyService/GetTopology")),
     );

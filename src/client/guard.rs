@@ -7,7 +7,7 @@ use tokio::{
 use tonic::{Code, Status};
 
 use super::{
-    Client,
+    Client, keep_only_device_variables,
     retry::{Backoff, WaitBudget},
 };
 use crate::api::{self, v1};
@@ -34,7 +34,7 @@ struct Known {
 /// Holds a lease, across restarts of the daemon and cuts in the network, and releases it when dropped.
 pub struct LeaseGuard {
     known: watch::Receiver<Known>,
-    /// Dropping it tells the task to release the lease.
+    /// Dropping it tells the task to release the lease. Sending on it says that the job has ended too.
     keep: oneshot::Sender<()>,
     task: JoinHandle<Result<(), Status>>,
 }
@@ -46,16 +46,16 @@ impl LeaseGuard {
         let task = tokio::spawn(async move {
             let holding = hold(&client, request, &publish);
             tokio::pin!(holding);
-            tokio::select! {
+            let job_ended = tokio::select! {
                 () = &mut holding => return Ok(()),
-                _ = dropped => {}
-            }
+                said = dropped => said.is_ok(),
+            };
             // The stream stays open meanwhile, so that the lease ends as released and not as hung up.
             let Known { lease, secret, .. } = publish.borrow().clone();
             if lease.id.is_empty() {
                 return Ok(());
             }
-            match client.release(&lease.id, &secret).await {
+            match client.send_release(v1::ReleaseRequest { lease_id: lease.id, secret, job_ended }).await {
                 Err(status) if status.code() != Code::NotFound => Err(status),
                 _ => Ok(()),
             }
@@ -101,6 +101,13 @@ impl LeaseGuard {
         drop(self.keep);
         self.task.await.map_err(|cause| Status::cancelled(cause.to_string()))?
     }
+
+    /// As `release`, for a `local_job` that has left no process behind.
+    pub async fn finish(self) -> Result<(), Status> {
+        // It fails only if the lease has already ended.
+        let _ = self.keep.send(());
+        self.task.await.map_err(|cause| Status::cancelled(cause.to_string()))?
+    }
 }
 
 /// Returns when the lease has ended.
@@ -131,7 +138,8 @@ async fn follow(
     backoff: &mut Backoff,
 ) -> Result<v1::Ending, Status> {
     let mut stream = client.leases().hold(request.clone()).await?.into_inner();
-    while let Some(v1::HoldResponse { secret, lease: Some(lease) }) = stream.message().await? {
+    while let Some(v1::HoldResponse { secret, lease: Some(mut lease) }) = stream.message().await? {
+        keep_only_device_variables(&mut lease);
         *backoff = Backoff::new();
         (request.lease_id, request.secret) = (lease.id.clone(), secret.clone());
         let ending = lease.ending.clone();

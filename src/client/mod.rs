@@ -40,6 +40,7 @@ use crate::{
             lease_service_client::LeaseServiceClient, topology_service_client::TopologyServiceClient,
         },
     },
+    host::environment::is_device_variable,
     secret,
 };
 
@@ -135,7 +136,11 @@ impl Client {
                 Err(status) if api::is_outage(&status) && !(budget.is_spent() && backoff.is_exhausted()) => {
                     backoff.pause().await
                 }
-                outcome => return outcome.map(tonic::Response::into_inner),
+                outcome => {
+                    let mut reply = outcome?.into_inner();
+                    reply.lease.iter_mut().for_each(keep_only_device_variables);
+                    return Ok(reply);
+                }
             }
             request.wait = budget.remaining();
         }
@@ -143,7 +148,11 @@ impl Client {
 
     /// `Release`, riding out a restart.
     pub async fn release(&self, lease_id: &str, secret: &str) -> Result<(), Status> {
-        let request = v1::ReleaseRequest { lease_id: lease_id.to_owned(), secret: secret.to_owned() };
+        self.send_release(v1::ReleaseRequest { lease_id: lease_id.into(), secret: secret.into(), job_ended: false })
+            .await
+    }
+
+    async fn send_release(&self, request: v1::ReleaseRequest) -> Result<(), Status> {
         let (mut backoff, mut is_retry) = (Backoff::new(), false);
         loop {
             match self.leases().release(request.clone()).await {
@@ -167,6 +176,12 @@ impl Client {
             }
             request.page_token = page.next_page_token;
         }
+    }
+}
+
+pub(crate) fn keep_only_device_variables(lease: &mut v1::Lease) {
+    for variables in lease.ranks.iter_mut().map(|rank| &mut rank.env).chain([&mut lease.env]) {
+        variables.retain(|name, value| is_device_variable(name, value));
     }
 }
 

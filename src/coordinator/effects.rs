@@ -6,7 +6,7 @@ use itertools::Itertools;
 
 use super::Task;
 use crate::{
-    lease::{Effect, Lease},
+    lease::{Effect, Event, Lease},
     text,
 };
 
@@ -45,9 +45,29 @@ impl Task {
             }
             Effect::Open(lease) => {
                 let handle = self.handle.clone();
-                self.hosted.start(lease, move |event| handle.report(event));
+                self.host.hosted.start(lease, move |event| handle.report(event));
             }
-            Effect::Vacate(lease) => self.hosted.stop(lease.id),
+            Effect::Vacate(lease) => {
+                let handle = self.handle.clone();
+                self.host.vacate(&lease, move |event| handle.report(event));
+            }
+        }
+    }
+
+    pub(super) fn log_strays(&self, fact: &Event) {
+        let Event::Observed { chip, observation } = fact else { return };
+        let known = self.machine.observations().find(|(seen, _)| seen == chip).map(|(_, earlier)| &earlier.holders);
+        for holder in observation.holders.iter().filter(|holder| !known.is_some_and(|known| known.contains(holder))) {
+            if let Some(lease) = self.machine.lease_of(holder).filter(|lease| !lease.chips.contains(chip)) {
+                let (owner, chip) = (&*lease.request.owner, self.platform.topology.chip_in(*chip).id);
+                tracing::warn!(
+                    lease = lease.id,
+                    owner,
+                    pid = holder.pid,
+                    chip,
+                    "a job has opened a chip outside its lease"
+                );
+            }
         }
     }
 

@@ -33,6 +33,16 @@ impl Follower {
         Ok(self.standings.borrow_and_update().clone())
     }
 
+    pub async fn granted(&mut self) -> Result<Arc<Lease>, Status> {
+        loop {
+            match self.next().await? {
+                Standing { ending: Some(ending), .. } => return Err(api::lease::refusal(&ending).into()),
+                Standing { lease, .. } if lease.phase == Phase::Active => return Ok(lease),
+                _ => {}
+            }
+        }
+    }
+
     /// The caller has what it came for, and is not hanging up.
     pub fn finish(mut self) {
         self.hang_up = None;
@@ -43,7 +53,7 @@ impl Drop for Follower {
     fn drop(&mut self) {
         if let Some(commands) = &self.hang_up {
             // A coordinator that has stopped must not hear of it: shutdown is not a hang-up.
-            let _ = commands.send(Command { event: Event::Detach(self.id), reply: None });
+            let _ = commands.send(Command::fact(Event::Detach(self.id)));
         }
     }
 }

@@ -7,7 +7,7 @@ use std::{
 
 use tokio::{
     sync::{broadcast, mpsc, oneshot, watch},
-    time::Instant,
+    time::{Instant, timeout},
 };
 use tonic::Status;
 
@@ -18,6 +18,8 @@ use crate::{
     lease::{Event, Lease, LeaseId, Machine, Now, Time},
 };
 
+const RELEASE_PATIENCE: Duration = Duration::from_secs(5);
+
 /// The state as of one commit.
 pub type Snapshot = Arc<Machine>;
 
@@ -25,6 +27,12 @@ pub(super) struct Command {
     pub event: Event,
     /// `None` for a fact, which nobody awaits and which must not be lost.
     pub reply: Option<oneshot::Sender<Result<Outcome>>>,
+}
+
+impl Command {
+    pub fn fact(event: Event) -> Self {
+        Self { event, reply: None }
+    }
 }
 
 pub struct Outcome {
@@ -50,9 +58,23 @@ impl Coordinator {
         Ok(replied.await.map_err(|_| api::stopping())??)
     }
 
+    /// For `Acquire` and `Attach`.
+    pub async fn follow(&self, event: Event) -> Result<Follower, Status> {
+        Ok(self.request(event).await?.follower.expect("acquiring and attaching give a follower"))
+    }
+
+    /// Waits a little for the chips to come free, so that the caller can acquire them again at once.
+    pub async fn release(&self, id: LeaseId, job_ended: bool) -> Result<(), Status> {
+        if self.request(if job_ended { Event::Finish(id) } else { Event::Release(id) }).await?.lease.is_some() {
+            let mut snapshots = self.snapshots.clone();
+            let _ = timeout(RELEASE_PATIENCE, snapshots.wait_for(|machine| !machine.is_letting_go(id))).await;
+        }
+        Ok(())
+    }
+
     /// Tells of something that has happened. Once the daemon is stopping, nothing counts any more.
     pub fn report(&self, event: Event) {
-        let _ = self.commands.send(Command { event, reply: None });
+        let _ = self.commands.send(Command::fact(event));
     }
 
     /// Never waits for the coordinator, and holds every change that has been acknowledged.
@@ -63,12 +85,6 @@ impl Coordinator {
     /// A snapshot for each commit that changes the revision.
     pub fn revisions(&self) -> broadcast::Receiver<Snapshot> {
         self.revisions.subscribe()
-    }
-
-    /// Waits, but no longer than `patience`, until a lease that is over has let go of its chips.
-    pub async fn drained(&self, id: LeaseId, patience: Duration) {
-        let mut snapshots = self.snapshots.clone();
-        let _ = tokio::time::timeout(patience, snapshots.wait_for(|machine| machine.lease(id).is_err())).await;
     }
 
     pub fn time(&self) -> Time {

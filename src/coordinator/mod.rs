@@ -7,11 +7,13 @@
 mod effects;
 mod followers;
 mod handle;
+mod local_host;
 
 use std::{sync::Arc, time::Duration};
 
 pub use followers::{Follower, Standing};
 pub use handle::{Coordinator, Snapshot};
+pub use local_host::LocalHost;
 use tokio::{
     sync::{broadcast, mpsc, watch},
     time::Instant,
@@ -23,7 +25,6 @@ use self::{
     handle::{Command, Outcome},
 };
 use crate::{
-    driver::HostedLeases,
     error::{Error, Result},
     lease::{Ending, Event, Lease, Machine, Outbox, Record, Time},
     metrics::Metrics,
@@ -45,7 +46,7 @@ pub struct Task {
     machine: Machine,
     store: Store,
     platform: Arc<Platform>,
-    hosted: Arc<HostedLeases>,
+    host: LocalHost,
     metrics: Arc<Metrics>,
     handle: Coordinator,
     commands: mpsc::UnboundedReceiver<Command>,
@@ -62,7 +63,7 @@ impl Task {
         machine: Machine,
         store: Store,
         platform: Arc<Platform>,
-        hosted: Arc<HostedLeases>,
+        host: LocalHost,
         metrics: Arc<Metrics>,
     ) -> Self {
         let (sender, commands) = mpsc::unbounded_channel();
@@ -75,7 +76,7 @@ impl Task {
             machine,
             store,
             platform,
-            hosted,
+            host,
             metrics,
             handle,
             commands,
@@ -91,11 +92,11 @@ impl Task {
         self.handle.clone()
     }
 
-    /// Takes up stored state, after the `facts` that are known about the chips.
-    pub async fn restore(&mut self, facts: Vec<Event>, records: Vec<Record>, boot_id: &str) -> Result<()> {
+    pub async fn restore(&mut self, records: Vec<Record>, boot_id: &str) -> Result<()> {
         let (now, mut out) = (self.handle.now(), Outbox::default());
-        for fact in &facts {
-            self.machine.apply(now, fact, &mut out)?;
+        // Any chip may turn out to be leased, so none is opened to see whether it is busy.
+        for fact in self.host.look(|_| true, false) {
+            self.machine.apply(now, &fact, &mut out)?;
         }
         self.machine.restore(now, records, boot_id, &mut out);
         self.commit(&out.records).await?;
@@ -109,19 +110,26 @@ impl Task {
         tokio::pin!(alarm, stopped);
         let mut is_alarm_set = true;
         loop {
-            let mut group = Vec::new();
+            // A lease that has just ended may have chips to look at.
+            let mut group = self.look(false);
             tokio::select! {
                 biased;
                 () = &mut stopped => break,
+                () = std::future::ready(()), if !group.is_empty() => {}
                 () = &mut alarm, if is_alarm_set => {
                     is_alarm_set = false;
                     if alarm.deadline().elapsed() > HEARTBEAT {
-                        group.push(Command { event: Event::Resumed, reply: None });
+                        group.push(Command::fact(Event::Resumed));
                     }
-                    group.push(Command { event: Event::Tick, reply: None });
+                    group.push(Command::fact(Event::Tick));
                 }
                 _ = self.commands.recv_many(&mut group, LARGEST_GROUP) => {}
+                () = self.host.watch.stirred() => {}
             }
+            // Whatever has happened to the chips by now counts before any request does.
+            let may_grant = group.iter().any(|command| !matches!(command.event, Event::Renew(_)));
+            let facts = group.iter().take_while(|command| matches!(command.event, Event::Observed { .. })).count();
+            group.splice(facts..facts, self.look(may_grant));
             self.process(group).await;
 
             // An alarm that rings early is harmless, so it is only ever moved forward in time after it has rung.
@@ -134,6 +142,12 @@ impl Task {
         for lease in self.machine.holders().filter(|lease| lease.request.hosted && lease.fence > 0) {
             self.followers.ended(lease, &Ending::daemon_stopped());
         }
+    }
+
+    fn look(&mut self, before_grant: bool) -> Vec<Command> {
+        let facts = self.host.look(|chip| self.machine.is_in_use(chip), before_grant);
+        facts.iter().for_each(|fact| self.log_strays(fact));
+        facts.into_iter().map(Command::fact).collect()
     }
 
     fn next_alarm(&self) -> Option<Instant> {

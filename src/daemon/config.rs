@@ -11,8 +11,10 @@ use serde::Deserialize;
 use serde_with::{DisplayFromStr, OneOrMany, serde_as};
 
 use crate::{
-    backend::{Abi, PluginOption},
+    backend::{Abi, LibrarySource, PluginOption},
+    discovery,
     lease::Policy,
+    platform::search,
     server::Limits,
     text::Span,
     toml_file,
@@ -62,6 +64,10 @@ pub struct Config {
     #[serde_as(as = "Vec<DisplayFromStr>")]
     pub plugin_option: Vec<PluginOption>,
 
+    /// Where /sys, /dev and /etc/tpu are read from, for containers and tests [default: /]
+    #[arg(long, env = "TPUD_SYSROOT", value_name = "DIR", help_heading = "Hardware")]
+    sysroot: Option<PathBuf>,
+
     /// How long a library may take to load and answer [default: 60s]
     #[arg(long, env = "TPUD_LIBRARY_TIMEOUT", value_name = "TIME", help_heading = "Hardware")]
     library_timeout: Option<Span>,
@@ -86,6 +92,10 @@ pub struct Config {
     /// Serve Prometheus metrics at http://ADDR/metrics
     #[arg(long, env = "TPUD_METRICS_LISTEN", value_name = "ADDR", help_heading = "Serving")]
     pub metrics_listen: Option<String>,
+
+    /// Also serve gRPC health checks, and nothing else, here without TLS
+    #[arg(long, env = "TPUD_HEALTH_LISTEN", value_name = "ADDR", help_heading = "Serving")]
+    pub health_listen: Option<String>,
 
     /// How often to ping a quiet TCP peer, and how long to wait for its answer [default: 10s]
     #[arg(long, env = "TPUD_KEEPALIVE", value_name = "TIME", help_heading = "Serving")]
@@ -153,12 +163,14 @@ impl Config {
             abi: self.abi.or(file.abi),
             platform: self.platform.or(file.platform),
             plugin_option: either(self.plugin_option, file.plugin_option),
+            sysroot: self.sysroot.or(file.sysroot),
             library_timeout: self.library_timeout.or(file.library_timeout),
             pair_shape: self.pair_shape.or(file.pair_shape),
             listen: self.listen.or(file.listen),
             socket: self.socket.or(file.socket),
             credentials: self.credentials.or(file.credentials),
             metrics_listen: self.metrics_listen.or(file.metrics_listen),
+            health_listen: self.health_listen.or(file.health_listen),
             keepalive: self.keepalive.or(file.keepalive),
             log_format: self.log_format.or(file.log_format),
             state_dir: self.state_dir.or(file.state_dir),
@@ -174,7 +186,14 @@ impl Config {
         // `self` and a name for the loader to find are not paths.
         let libraries =
             self.library.iter_mut().filter(|name| name.components().count() > 1 || folder.join(name).exists());
-        for path in self.state_dir.iter_mut().chain(&mut self.credentials).chain(socket).chain(libraries) {
+        for path in self
+            .state_dir
+            .iter_mut()
+            .chain(&mut self.credentials)
+            .chain(&mut self.sysroot)
+            .chain(socket)
+            .chain(libraries)
+        {
             let in_home = path.strip_prefix("~").ok().and_then(|rest| Some(env::home_dir()?.join(rest)));
             *path = in_home.unwrap_or_else(|| folder.join(&path));
         }
@@ -188,6 +207,25 @@ impl Config {
         self.keepalive.map_or(Duration::from_secs(10), |span| span.0)
     }
 
+    pub fn discovery(&self) -> anyhow::Result<discovery::Settings> {
+        let sysroot = self.sysroot.clone().unwrap_or_else(|| "/".into());
+        ensure!(sysroot.is_dir(), "--sysroot {} is not a folder", sysroot.display());
+        let paths =
+            if self.library.is_empty() && self.simulate.is_some() { Vec::new() } else { search::paths(&self.library) };
+        let source = |path| LibrarySource { path, abi: self.abi, options: self.plugin_option.clone() };
+        Ok(discovery::Settings {
+            libraries: paths.into_iter().map(source).collect(),
+            searching: self.library.is_empty(),
+            simulate: self.simulate,
+            simulated_host: self.host,
+            platform: self.platform.clone(),
+            pair_shape: self.pair_shape,
+            library_timeout: self.library_timeout(),
+            state_dir: self.state_dir()?,
+            sysroot,
+        })
+    }
+
     pub fn policy(&self) -> Policy {
         Policy {
             notice: self.notice.map_or(Duration::from_secs(30), |span| span.0),
@@ -198,7 +236,7 @@ impl Config {
     }
 
     /// By default each simulated slice has a folder of its own, so that trying one never touches real leases.
-    pub fn state_dir(&self) -> anyhow::Result<PathBuf> {
+    fn state_dir(&self) -> anyhow::Result<PathBuf> {
         if let Some(given) = &self.state_dir {
             return Ok(given.clone());
         }

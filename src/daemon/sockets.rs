@@ -1,6 +1,6 @@
 //! Binds the sockets that the settings ask for.
 
-use std::{io, net::SocketAddr, path::PathBuf};
+use std::{io, net::SocketAddr, path::PathBuf, sync::Arc};
 
 use anyhow::ensure;
 use tokio::net::TcpListener;
@@ -12,9 +12,11 @@ use crate::{
 };
 
 pub struct Sockets {
-    pub unix: UnixSocket,
-    pub tcp: Option<TcpListener>,
-    pub metrics: Option<TcpListener>,
+    /// The one that was asked for comes first.
+    pub unix: Vec<Arc<UnixSocket>>,
+    pub tcp: Option<Arc<TcpListener>>,
+    pub metrics: Option<Arc<TcpListener>>,
+    pub health: Option<Arc<TcpListener>>,
     tls: bool,
 }
 
@@ -24,6 +26,7 @@ pub struct Addresses {
     pub tcp: Option<SocketAddr>,
     pub tls: bool,
     pub metrics: Option<SocketAddr>,
+    pub health: Option<SocketAddr>,
 }
 
 impl Sockets {
@@ -40,23 +43,34 @@ impl Sockets {
                  `tpud credentials DIR` and give --credentials DIR, or listen on 127.0.0.1"
             );
         }
+        let bind = |at: Option<SocketAddr>, flag| at.map(|at| listen::tcp(at, flag).map(Arc::new)).transpose();
         Ok(Self {
-            tcp: tcp.map(|address| listen::tcp(address, "--listen")).transpose()?,
-            metrics: (address(config.metrics_listen.as_deref())?)
-                .map(|address| listen::tcp(address, "--metrics-listen"))
-                .transpose()?,
-            unix: UnixSocket::bind(&config.socket.clone().unwrap_or_else(UnixSocket::default_name))?,
+            tcp: bind(tcp, "--listen")?,
+            metrics: bind(address(config.metrics_listen.as_deref())?, "--metrics-listen")?,
+            health: bind(address(config.health_listen.as_deref())?, "--health-listen")?,
+            unix: vec![Arc::new(UnixSocket::bind(&config.socket.clone().unwrap_or_else(UnixSocket::default_name))?)],
             tls,
         })
     }
 
+    /// Also listens where clients look, if the socket that was asked for is elsewhere.
+    pub fn be_findable(&mut self) {
+        if !api::is_default_socket(&self.unix[0].name) {
+            match UnixSocket::bind(api::SHARED_SOCKET.as_ref()) {
+                Ok(socket) => self.unix.push(Arc::new(socket)),
+                Err(_) => tracing::warn!("{} is taken, so clients will need --address", api::SHARED_SOCKET),
+            }
+        }
+    }
+
     pub fn addresses(&self) -> io::Result<Addresses> {
-        let local = |listener: &Option<TcpListener>| listener.as_ref().map(TcpListener::local_addr).transpose();
+        let local = |listener: &Option<Arc<TcpListener>>| listener.as_deref().map(TcpListener::local_addr).transpose();
         Ok(Addresses {
-            socket: self.unix.name.clone(),
+            socket: self.unix[0].name.clone(),
             tcp: local(&self.tcp)?,
             tls: self.tls,
             metrics: local(&self.metrics)?,
+            health: local(&self.health)?,
         })
     }
 }

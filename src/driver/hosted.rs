@@ -10,7 +10,7 @@ use super::supervisor::{self, DriverProcess, Fault};
 use crate::{
     api::driver::{OpenRequest, driver_service_client::DriverServiceClient, open_request},
     error::Result,
-    host::environment::JobEnvironment,
+    host::environment::{JobEnvironment, Split},
     lease::{Event, Lease, LeaseId},
     platform::Platform,
 };
@@ -65,7 +65,8 @@ impl HostedLeases {
 
     async fn supervise(&self, lease: &Lease, stop: &CancellationToken, opened: impl FnOnce()) -> Result<()> {
         let request = self.open_request(lease)?;
-        let mut process = DriverProcess::start(&JobEnvironment::new(&self.platform, &lease.chips).shared)?;
+        let mut process =
+            DriverProcess::start(&JobEnvironment::new(&self.platform, &lease.chips, Split::ByHost).shared)?;
         let life = async {
             let mut client = DriverServiceClient::new(process.channel.clone());
             if let Err(fault) = supervisor::call(self.open_deadline, client.open(request)).await {

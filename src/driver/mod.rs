@@ -12,7 +12,7 @@ mod supervisor;
 
 pub use hosted::HostedLeases;
 pub use process::main;
-pub use supervisor::survey;
+pub use supervisor::{inspect, survey};
 
 /// The hidden subcommand that makes this executable a driver process.
 pub const SUBCOMMAND: &str = "driver";

@@ -19,6 +19,10 @@ use nix::{
     },
     unistd,
 };
+use rustix::{
+    process::{Resource, Rlimit, getrlimit, setrlimit},
+    thread::{CapabilitySet, CapabilitySets, set_capabilities, set_no_new_privs},
+};
 use tonic::{Request, Response, service::Routes};
 
 use super::session::Session;
@@ -36,6 +40,7 @@ pub fn main() -> anyhow::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let daemon = getsockopt(&socket, PeerCredentials).context("a driver process is started only by `tpud serve`")?;
     prctl::set_name(c"tpud-driver")?;
+    give_up_privileges().context("cannot give up the daemon's privileges")?;
     // A library that hangs would not notice the socket closing.
     prctl::set_pdeathsig(Signal::SIGKILL)?;
     ensure!(unistd::getppid().as_raw() == daemon.pid(), "the daemon has already gone");
@@ -51,6 +56,17 @@ pub fn main() -> anyhow::Result<()> {
         let _ = server.serve_connection(socket, TowerToHyperService::new(routes)).await;
         Ok(())
     })
+}
+
+/// Called while there is one thread, since each has capabilities of its own.
+fn give_up_privileges() -> io::Result<()> {
+    // VFIO pins device memory, which without a capability counts against this limit. Only root can lift it altogether.
+    let memory = getrlimit(Resource::Memlock);
+    (setrlimit(Resource::Memlock, Rlimit { current: None, maximum: None }))
+        .or_else(|_| setrlimit(Resource::Memlock, Rlimit { current: memory.maximum, ..memory }))?;
+    let none = CapabilitySet::empty();
+    set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
+    Ok(set_no_new_privs(true)?)
 }
 
 #[derive(Clone, Default)]
@@ -80,6 +96,12 @@ fn source(json: &[u8]) -> Result<Source> {
 
 #[tonic::async_trait]
 impl DriverService for Driver {
+    async fn inspect(&self, request: Request<driver::InspectRequest>) -> Reply<driver::InspectResponse> {
+        off_thread(move || {
+            backend::inspect(&source(&request.get_ref().source_json)?).map(|()| driver::InspectResponse {})
+        })
+        .await
+    }
     async fn survey(&self, request: Request<driver::SurveyRequest>) -> Reply<driver::SurveyResponse> {
         off_thread(move || {
             let survey = backend::load(&source(&request.get_ref().source_json)?)?.survey()?;

@@ -26,7 +26,7 @@ use super::{SUBCOMMAND, output::Output};
 use crate::{
     api::{
         self,
-        driver::{SurveyRequest, driver_service_client::DriverServiceClient},
+        driver::{InspectRequest, SurveyRequest, driver_service_client::DriverServiceClient},
     },
     backend::{Source, Survey},
     error::{Error, Result, error},
@@ -50,6 +50,17 @@ pub enum Fault {
     Refused(Error),
     Died,
     Hung(Duration),
+}
+
+/// Whether a library loads, and is a device library. It is not started, so no chip is touched.
+pub async fn inspect(source: &Source, deadline: Duration) -> Result<()> {
+    let process = DriverProcess::start(&Variables::new())?;
+    let mut client = DriverServiceClient::new(process.channel.clone());
+    if let Err(fault) = call(deadline, client.inspect(InspectRequest { source_json: to_json(source)? })).await {
+        return Err(process.explain(fault).await);
+    }
+    process.stop().await;
+    Ok(())
 }
 
 /// Loads a library in a process that is gone again when this returns.
@@ -78,6 +89,11 @@ pub async fn call<T>(deadline: Duration, call: impl Future<Output = Result<Respo
     }
 }
 
+fn is_the_daemons_own(variable: &str) -> bool {
+    ["TPUD_", "WATCHDOG_", "NOTIFY_SOCKET", "CREDENTIALS_DIRECTORY"].iter().any(|start| variable.starts_with(start))
+        || NARROWING_VARIABLES.contains(&variable)
+}
+
 impl DriverProcess {
     pub fn start(variables: &Variables) -> Result<Self> {
         Self::spawn(variables).map_err(|cause| error!(RESOURCE_EXHAUSTED, "cannot start a driver process: {cause}"))
@@ -90,7 +106,7 @@ impl DriverProcess {
         let mut command = Command::new("/proc/self/exe");
         command.arg0("tpud").arg(SUBCOMMAND);
         for (name, _) in env::vars_os() {
-            if name.to_str().is_some_and(|name| name.starts_with("TPUD_") || NARROWING_VARIABLES.contains(&name)) {
+            if name.to_str().is_some_and(is_the_daemons_own) {
                 command.env_remove(name);
             }
         }

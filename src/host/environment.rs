@@ -15,6 +15,7 @@ pub type Variables = BTreeMap<String, String>;
 /// The usual base of 8476 would give chip 6 the port of JAX's coordinator.
 const FIRST_PROCESS_PORT: usize = 8471;
 const FIRST_METRICS_PORT: usize = 8431;
+const FIRST_COORDINATOR_PORT: usize = 8482;
 
 /// Variables that would hide some of the host's chips from the daemon, if its own environment had them.
 pub const NARROWING_VARIABLES: [&str; 8] = [
@@ -28,6 +29,34 @@ pub const NARROWING_VARIABLES: [&str; 8] = [
     "CUDA_VISIBLE_DEVICES",
 ];
 
+/// The rest of what a lease may set.
+const DESCRIBING_VARIABLES: [&str; 11] = [
+    "ALLOW_MULTIPLE_LIBTPU_LOAD",
+    "JAX_COORDINATOR_ADDRESS",
+    "TPU_ACCELERATOR_TYPE",
+    "TPU_CHIPS_PER_HOST_BOUNDS",
+    "TPU_HOST_BOUNDS",
+    "TPU_RUNTIME_METRICS_PORTS",
+    "TPU_SKIP_MDS_QUERY",
+    "TPU_TOPOLOGY",
+    "TPU_TOPOLOGY_WRAP",
+    "TPU_WORKER_HOSTNAMES",
+    "TPU_WORKER_ID",
+];
+
+/// Any user can start a daemon, so a client takes from one only names that load no code and values that run none.
+pub fn is_device_variable(name: &str, value: &str) -> bool {
+    (NARROWING_VARIABLES.contains(&name) || DESCRIBING_VARIABLES.contains(&name))
+        && value.chars().all(|c| c.is_ascii_alphanumeric() || ",.:-_[]".contains(c))
+}
+
+/// How a job divides its chips among its processes.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Split {
+    ByHost,
+    ByChip,
+}
+
 pub struct JobEnvironment {
     /// What all processes have in common: for a single process, everything.
     pub shared: Variables,
@@ -35,59 +64,30 @@ pub struct JobEnvironment {
     pub ranks: Vec<(usize, Variables)>,
 }
 
+fn variables<const N: usize>(pairs: [(&str, String); N]) -> impl Iterator<Item = (String, String)> {
+    pairs.into_iter().map(|(name, value)| (name.to_owned(), value))
+}
+
 impl JobEnvironment {
-    /// One process on each host. `slots` is ascending and not empty.
-    pub fn new(platform: &Platform, slots: &[Slot]) -> Self {
+    /// `slots` is ascending and not empty.
+    pub fn new(platform: &Platform, slots: &[Slot], split: Split) -> Self {
         let chips = slots.iter().map(|&slot| platform.topology.chip_in(slot)).collect_vec();
-        let processes = chips.chunk_by(|a, b| a.host_id == b.host_id).collect_vec();
-        let mut shared = Variables::new();
-        let mut set = |name: &str, value: String| shared.insert(name.to_owned(), value);
+        let hosts = chips.chunk_by(|a, b| a.host_id == b.host_id).collect_vec();
+        // Either there is one host, or the lease has all of each; so all have the same indices.
+        let on_each = hosts[0].chunks(if split == Split::ByChip { 1 } else { hosts[0].len() }).collect_vec();
 
-        // Either there is one process, or each has a whole host; so all have the same indices.
-        let indices = processes[0].iter().map(|chip| chip.index).join(",");
-        set("TPU_VISIBLE_CHIPS", indices.clone());
-        if platform.topology.flat {
-            if platform.name == "cuda" {
-                set("CUDA_VISIBLE_DEVICES", indices);
-            }
-            return Self { shared, ranks: vec![(chips[0].host_id, Variables::new())] };
+        let mut shared = if platform.topology.flat { Variables::new() } else { of_the_job(platform, &hosts, &on_each) };
+        let mut of_process = on_each.iter().map(|chips| of_a_process(platform, chips)).collect_vec();
+        if let [only] = &mut of_process[..] {
+            shared.append(only);
         }
-
-        let topology = &platform.topology;
-        let hosts = processes.iter().map(|chips| &topology.hosts()[chips[0].host_id]).collect_vec();
-        let names = match hosts[..] {
-            [_] => vec!["localhost".to_owned()],
-            _ => hosts.iter().map(|host| platform.host_name(host)).collect(),
-        };
-        let (_, grid) = Shape::around(hosts.iter().map(|host| host.position));
-        let tile = process_shape(platform, processes[0]);
-        let port = FIRST_PROCESS_PORT + chips[0].index;
-        // GKE presets the older names and torch_xla reads both, so both get the same value.
-        set("TPU_VISIBLE_DEVICES", indices);
-        set("TPU_CHIPS_PER_PROCESS_BOUNDS", commas(tile));
-        set("TPU_CHIPS_PER_HOST_BOUNDS", commas(tile));
-        set("TPU_PROCESS_BOUNDS", commas(grid));
-        set("TPU_HOST_BOUNDS", commas(grid));
-        set("TPU_PROCESS_PORT", port.to_string());
-        set("TPU_PROCESS_ADDRESSES", names.iter().map(|name| format!("{name}:{port}")).join(","));
-        set("TPU_WORKER_HOSTNAMES", names.join(","));
-        set("TPU_RUNTIME_METRICS_PORTS", (FIRST_METRICS_PORT + chips[0].index).to_string());
-        set("ALLOW_MULTIPLE_LIBTPU_LOAD", "1".to_owned());
-        set("TPU_SKIP_MDS_QUERY", "1".to_owned());
-        if let Some(generation) = topology.generation {
-            // With metadata skipped, the job's hosts must look like a slice of their own.
-            let slice = grid.times(topology.host_shape);
-            let wraps = topology.wraparound().unwrap_or_default();
-            let keeps_wrap = each_axis(|axis| wraps[axis] && slice.0[axis] == topology.chip_bounds.0[axis]);
-            set("TPU_ACCELERATOR_TYPE", generation.type_name(slice.volume()));
-            set("TPU_TOPOLOGY", generation.spell(slice));
-            set("TPU_TOPOLOGY_WRAP", keeps_wrap.iter().join(","));
-        }
-
-        let own = |task: usize| {
-            Variables::from(["CLOUD_TPU_TASK_ID", "TPU_WORKER_ID"].map(|name| (name.to_owned(), task.to_string())))
-        };
-        let mut ranks = hosts.iter().enumerate().map(|(task, host)| (host.id, own(task))).collect_vec();
+        let processes = hosts.iter().enumerate().cartesian_product(of_process).enumerate();
+        let ranks = processes.map(|(task, ((worker, chips), mut own))| {
+            let ids = variables([("CLOUD_TPU_TASK_ID", task.to_string()), ("TPU_WORKER_ID", worker.to_string())]);
+            own.extend(ids.filter(|_| !platform.topology.flat));
+            (chips[0].host_id, own)
+        });
+        let mut ranks = ranks.collect_vec();
         if let [(_, only)] = &mut ranks[..] {
             shared.append(only);
         }
@@ -95,8 +95,65 @@ impl JobEnvironment {
     }
 }
 
+fn of_a_process(platform: &Platform, chips: &[&Chip]) -> Variables {
+    let indices = chips.iter().map(|chip| chip.index).join(",");
+    let mut own: Variables = variables([("TPU_VISIBLE_CHIPS", indices.clone())]).collect();
+    if !platform.topology.flat {
+        let port = (FIRST_PROCESS_PORT + chips[0].index).to_string();
+        own.extend(variables([("TPU_VISIBLE_DEVICES", indices), ("TPU_PROCESS_PORT", port)]));
+    } else if platform.name == "cuda" {
+        own.extend(variables([("CUDA_VISIBLE_DEVICES", indices)]));
+    }
+    own
+}
+
+/// `hosts` has the chips of each host, and `on_each` those of each process on the first.
+fn of_the_job(platform: &Platform, hosts: &[&[&Chip]], on_each: &[&[&Chip]]) -> Variables {
+    let topology = &platform.topology;
+    let host_of = |chips: &&[&Chip]| &topology.hosts()[chips[0].host_id];
+    let names = match hosts {
+        [_] => vec!["localhost".to_owned()],
+        _ => hosts.iter().map(|chips| platform.host_name(host_of(chips))).collect(),
+    };
+    let (_, host_grid) = Shape::around(hosts.iter().map(|chips| host_of(chips).position));
+    let (tile, grid) = match (box_of(platform, hosts[0]), on_each.len()) {
+        (on_host, 1) => (on_host, host_grid),
+        (on_host, _) => (Shape::UNIT, host_grid.times(on_host)),
+    };
+    let ports = |first: usize| on_each.iter().map(move |chips| first + chips[0].index);
+    let addresses = names.iter().cartesian_product(ports(FIRST_PROCESS_PORT));
+
+    let commas = |shape: Shape| shape.0.iter().join(",");
+    let mut shared: Variables = variables([
+        // GKE presets the older names and torch_xla reads both, so both get the same value.
+        ("TPU_CHIPS_PER_PROCESS_BOUNDS", commas(tile)),
+        ("TPU_CHIPS_PER_HOST_BOUNDS", commas(tile)),
+        ("TPU_PROCESS_BOUNDS", commas(grid)),
+        ("TPU_HOST_BOUNDS", commas(grid)),
+        ("TPU_PROCESS_ADDRESSES", addresses.map(|(name, port)| format!("{name}:{port}")).join(",")),
+        ("TPU_WORKER_HOSTNAMES", names.join(",")),
+        ("TPU_RUNTIME_METRICS_PORTS", ports(FIRST_METRICS_PORT).join(",")),
+        ("JAX_COORDINATOR_ADDRESS", format!("{}:{}", names[0], FIRST_COORDINATOR_PORT + hosts[0][0].index)),
+        ("ALLOW_MULTIPLE_LIBTPU_LOAD", "1".to_owned()),
+        ("TPU_SKIP_MDS_QUERY", "1".to_owned()),
+    ])
+    .collect();
+    if let Some(generation) = topology.generation {
+        // With metadata skipped, the job's hosts must look like a slice of their own.
+        let slice = host_grid.times(topology.host_shape);
+        let wraps = topology.wraparound().unwrap_or_default();
+        let keeps_wrap = each_axis(|axis| wraps[axis] && slice.0[axis] == topology.chip_bounds.0[axis]);
+        shared.extend(variables([
+            ("TPU_ACCELERATOR_TYPE", generation.type_name(slice.volume())),
+            ("TPU_TOPOLOGY", generation.spell(slice)),
+            ("TPU_TOPOLOGY_WRAP", keeps_wrap.iter().join(",")),
+        ]));
+    }
+    shared
+}
+
 /// libtpu needs the bounds to follow the axis that really joins the chips.
-fn process_shape(platform: &Platform, chips: &[&Chip]) -> Shape {
+fn box_of(platform: &Platform, chips: &[&Chip]) -> Shape {
     let (_, measured) = Shape::around(chips.iter().map(|chip| chip.position));
     let trusted =
         measured.volume() == chips.len() && !platform.topology.assumed.iter().any(|what| what == CHIP_INDICES);
@@ -105,8 +162,4 @@ fn process_shape(platform: &Platform, chips: &[&Chip]) -> Shape {
         4 if !trusted => Shape([2, 2, 1]),
         _ => measured,
     }
-}
-
-fn commas(shape: Shape) -> String {
-    shape.0.iter().join(",")
 }

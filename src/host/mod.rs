@@ -1,6 +1,14 @@
 //! The machine that the daemon runs on.
 
+pub mod description;
 pub mod environment;
+pub mod holders;
+mod metadata;
+pub mod node;
+pub mod pci;
+pub mod process;
+pub mod readiness;
+pub mod watch;
 
 use std::{fs, io};
 

@@ -26,6 +26,8 @@ pub enum Event {
     Detach(LeaseId),
     Renew(LeaseId),
     Release(LeaseId),
+    /// A release by a job that has left no process behind.
+    Finish(LeaseId),
     Revoke {
         id: LeaseId,
         message: Arc<str>,
@@ -58,6 +60,8 @@ pub enum Event {
 pub struct Observation {
     /// Open in some process, or not yet seen to be closed.
     pub open: bool,
+    /// It counts as open only until a look that is under way, or due when its lease ends, has said.
+    pub checking: bool,
     pub holders: Vec<Holder>,
     pub unavailable: Option<Arc<str>>,
     /// Why a holder could have been missed.

@@ -18,6 +18,7 @@ pub struct LeasedChips {
     pub all: ChipSet,
     /// Held by a live preemptible lease.
     pub preemptible: ChipSet,
+    pub in_use: ChipSet,
     pub draining: ChipSet,
     /// Draining for so long that no waiter should count on them.
     pub stuck: ChipSet,
@@ -44,7 +45,13 @@ impl Ledger {
         Self {
             holders: OrdMap::new(),
             queue: Queue::default(),
-            chips: Arc::new(LeasedChips { all: none(), preemptible: none(), draining: none(), stuck: none() }),
+            chips: Arc::new(LeasedChips {
+                all: none(),
+                preemptible: none(),
+                in_use: none(),
+                draining: none(),
+                stuck: none(),
+            }),
             deadlines: OrdSet::new(),
             by_request_id: OrdMap::new(),
             usage: OrdMap::new(),
@@ -148,6 +155,7 @@ impl Ledger {
             for (set, belongs) in [
                 (&mut sets.all, true),
                 (&mut sets.preemptible, lease.request.preemptible && !draining),
+                (&mut sets.in_use, lease.is_in_use()),
                 (&mut sets.draining, draining),
                 (&mut sets.stuck, stuck),
             ] {

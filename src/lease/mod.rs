@@ -21,5 +21,7 @@ mod queue;
 pub use chip_set::ChipSet;
 pub use event::{Counters, Effect, Event, Holder, Observation, Outbox, Record};
 pub use machine::{ChipState, Fit, Machine, Policy, RESTART_GRACE};
-pub use model::{Cause, Ending, Lease, LeaseId, Notice, Now, Phase, Process, Request, Revocation, Scope, Secret, Time};
+pub use model::{
+    Cause, Ending, Lease, LeaseId, Notice, Now, PROBE, Phase, Process, Request, Revocation, Scope, Secret, Time,
+};
 pub use placement::{Demand, Grid, Place, Size};

@@ -15,6 +15,9 @@ use crate::error::Code;
 /// Counts up from 1 and is never reused, so it is also a waiter's ticket.
 pub type LeaseId = u64;
 
+/// The caller and owner of the lease under which the daemon measures its chips. No account has a space in its name.
+pub const PROBE: &str = "tpud probe";
+
 /// Monotonic time since the daemon started. Every deadline is one of these, so the wall clock expires nothing.
 pub type Time = Duration;
 
@@ -170,6 +173,11 @@ pub struct Lease {
 impl Lease {
     pub fn is_waiting(&self) -> bool {
         matches!(self.phase, Phase::Waiting { .. })
+    }
+
+    /// Whether its holder, job or driver process may have its chips open, or be about to open them.
+    pub fn is_in_use(&self) -> bool {
+        !matches!(self.phase, Phase::Draining { occupied: false, .. })
     }
 
     pub fn ending(&self) -> Option<&Ending> {

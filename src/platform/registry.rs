@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use itertools::Itertools;
+use serde::{Deserialize, Serialize};
 
 use super::Platform;
 use crate::{
@@ -11,7 +12,7 @@ use crate::{
 };
 
 /// A library that gave no platform.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Failure {
     pub library: String,
     pub reason: String,

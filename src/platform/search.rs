@@ -7,17 +7,25 @@ use std::{
 
 use itertools::Itertools;
 
-const FILE_NAME: &str = "libtpu.so";
+pub const FILE_NAME: &str = "libtpu.so";
 
 /// What `--library` means: `None` for `self`, and otherwise what to hand to `dlopen`.
-pub fn named(written: &Path) -> Option<PathBuf> {
+fn named(written: &Path) -> Option<PathBuf> {
     // `dlopen` would look for a bare name on the loader's path only, never in the working directory.
     let here = std::path::absolute(written).ok().filter(|path| path.exists());
     (written != Path::new("self")).then(|| here.unwrap_or_else(|| written.to_owned()))
 }
 
+/// What to hand to `dlopen` for each `--library` that is given or, if none is, for each place where libtpu may be.
+pub fn paths(given: &[PathBuf]) -> Vec<Option<PathBuf>> {
+    match given {
+        [] => candidates().into_iter().map(Some).collect(),
+        _ => given.iter().map(|written| named(written)).collect(),
+    }
+}
+
 /// The libraries to try, best first. `TPU_LIBRARY_PATH` rules out the rest, as it does for libtpu's other users.
-pub fn candidates() -> Vec<PathBuf> {
+fn candidates() -> Vec<PathBuf> {
     match env::var_os("TPU_LIBRARY_PATH").filter(|path| !path.is_empty()) {
         Some(path) => vec![path.into()],
         None => [FILE_NAME.into()].into_iter().chain(wheels()).collect(),

@@ -62,7 +62,7 @@ impl Connections {
         })
     }
 
-    pub fn listen_unix(self: &Arc<Self>, socket: UnixSocket) {
+    pub fn listen_unix(self: &Arc<Self>, socket: Arc<UnixSocket>) {
         let this = self.clone();
         self.tasks.spawn(async move {
             while let Some((stream, _)) = accept(&this.stop, || socket.listener.accept()).await {
@@ -72,7 +72,11 @@ impl Connections {
     }
 
     /// With TLS if there are credentials.
-    pub fn listen_tcp(self: &Arc<Self>, listener: TcpListener, credentials: Option<watch::Receiver<Arc<Credentials>>>) {
+    pub fn listen_tcp(
+        self: &Arc<Self>,
+        listener: Arc<TcpListener>,
+        credentials: Option<watch::Receiver<Arc<Credentials>>>,
+    ) {
         let this = self.clone();
         self.tasks.spawn(async move {
             while let Some((stream, address)) = accept(&this.stop, || listener.accept()).await {
@@ -177,11 +181,28 @@ impl Connections {
     }
 }
 
-/// The next connection, or `None` once told to stop.
-pub async fn accept<T, F: Future<Output = io::Result<T>>>(
+/// For ports that anyone may reach: a few connections at a time, each for a short while.
+pub async fn serve_briefly<F: Future + Send + 'static>(
+    listener: &TcpListener,
     stop: &CancellationToken,
-    accept: impl Fn() -> F,
-) -> Option<T> {
+    answer: impl Fn(TcpStream) -> F,
+) {
+    const DEADLINE: Duration = Duration::from_secs(10);
+    let (all, per_peer) = (Quota::new(256), Quota::new(16));
+    while let Some((stream, remote)) = accept(stop, || listener.accept()).await {
+        if let Some(permits) = per_peer.take(&remote.ip().to_string().into(), 1).zip(all.take(&"".into(), 1)) {
+            let answering = timeout(DEADLINE, answer(stream));
+            tokio::spawn(async move {
+                // A failure is for whoever asked to report.
+                let _ = answering.await;
+                drop(permits);
+            });
+        }
+    }
+}
+
+/// The next connection, or `None` once told to stop.
+async fn accept<T, F: Future<Output = io::Result<T>>>(stop: &CancellationToken, accept: impl Fn() -> F) -> Option<T> {
     loop {
         match stop.run_until_cancelled(accept()).await? {
             Ok(accepted) => return Some(accepted),

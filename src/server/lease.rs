@@ -12,9 +12,10 @@ use crate::{
         request::{self, LONGEST_NAME, LONGEST_REASON},
         v1::{self, lease_service_server::LeaseService},
     },
-    coordinator::{Follower, Standing},
+    coordinator::Standing,
     credentials::Role,
     error::{Result, error, fail},
+    host::{environment::Split, process},
     lease::{self, Event, Lease, Phase, Scope, Secret},
     secret, text,
 };
@@ -22,8 +23,6 @@ use crate::{
 const DEFAULT_TTL: Duration = Duration::from_secs(60);
 /// Everyone on loopback shares one name, so their request ids must be as hard to guess as a secret.
 const SHORTEST_ANONYMOUS_REQUEST_ID: usize = 16;
-/// Release waits this long for the chips to come free, so that its caller can acquire them again at once.
-const RELEASE_PATIENCE: Duration = Duration::from_secs(5);
 /// Clients refuse more than 4 MiB by default.
 const LARGEST_PAGE_BYTES: usize = 3 << 20;
 
@@ -43,14 +42,23 @@ impl Shared {
     }
 }
 
-fn wait(asked: &v1::HoldRequest) -> Result<Duration> {
-    Ok(request::duration("wait", asked.wait, Duration::MAX)?.unwrap_or_default())
+fn split(per_chip: bool) -> Split {
+    if per_chip { Split::ByChip } else { Split::ByHost }
 }
 
 impl Service {
     fn new_request(&self, caller: Caller, asked: v1::HoldRequest, scope: Scope) -> Result<Event> {
         let platform = &self.0.platform;
-        let (demand, wait) = (request::demand(platform, &(&asked).into())?, wait(&asked)?);
+        let (mut demand, wait) = (request::demand(platform, &(&asked).into())?, request::wait(asked.wait)?);
+        if asked.local_job {
+            if asked.hosted {
+                fail!(INVALID_ARGUMENT, "a local_job opens its chips itself, so its lease cannot be hosted");
+            }
+            if !caller.is_on_this_host {
+                fail!(FAILED_PRECONDITION, "this daemon's chips are on another machine; run the job there");
+            }
+            demand = request::on_local_host(platform, demand)?;
+        }
         text::check("name", &asked.name, LONGEST_NAME)?;
         text::check("owner", &asked.owner, LONGEST_NAME)?;
         text::check("request_id", &asked.request_id, LONGEST_NAME)?;
@@ -84,14 +92,10 @@ impl Service {
             scope,
             hosted: asked.hosted,
             preemptible: asked.preemptible,
-            job: None,
+            job: caller.pid.filter(|_| asked.local_job).and_then(process::stat).map(|stat| (&stat).into()),
         };
         let boot_id = caller.is_on_this_host.then(|| self.0.boot_id.clone());
         Ok(Event::Acquire { request: Arc::new(request), wait, secret: Secret::new(&secret::generate()), boot_id })
-    }
-
-    async fn follow(&self, event: Event) -> Result<Follower, Status> {
-        Ok(self.0.coordinator.request(event).await?.follower.expect("acquiring and attaching give a follower"))
     }
 }
 
@@ -103,27 +107,19 @@ impl LeaseService for Service {
         if ttl.is_zero() {
             fail!(INVALID_ARGUMENT, "ttl is 0; leave it out for {}", text::span(DEFAULT_TTL));
         }
-        let mut follower = self.follow(self.new_request(caller, asked.into(), Scope::Renewed { ttl })?).await?;
-        loop {
-            match follower.next().await? {
-                Standing { ending: Some(ending), .. } => return Err(view::refusal(&ending).into()),
-                Standing { lease, .. } if lease.phase == Phase::Active => {
-                    follower.finish();
-                    let view = view::held(&self.0.platform, &lease, 0, self.0.coordinator.time());
-                    return Ok(Response::new(v1::AcquireResponse {
-                        secret: lease.secret.reveal().to_owned(),
-                        lease: Some(view),
-                    }));
-                }
-                _ => {}
-            }
-        }
+        let (coordinator, split) = (&self.0.coordinator, split(asked.per_chip));
+        let mut follower = coordinator.follow(self.new_request(caller, asked.into(), Scope::Renewed { ttl })?).await?;
+        let lease = follower.granted().await?;
+        follower.finish();
+        let view = view::held(&self.0.platform, &lease, split, 0, coordinator.time());
+        Ok(Response::new(v1::AcquireResponse { secret: lease.secret.reveal().to_owned(), lease: Some(view) }))
     }
 
     type HoldStream = BoxStream<v1::HoldResponse>;
 
     async fn hold(&self, request: Request<v1::HoldRequest>) -> Reply<Self::HoldStream> {
         let asked = request.get_ref();
+        let split = split(asked.per_chip);
         let event = if asked.lease_id.is_empty() {
             if asked.linger.is_some() && asked.ttl.is_some() {
                 fail!(INVALID_ARGUMENT, "for Hold, ttl is another name for linger; give just one");
@@ -131,14 +127,17 @@ impl LeaseService for Service {
             let linger = self.0.bounded("linger", asked.linger.or(asked.ttl))?.unwrap_or_default();
             self.new_request(Caller::of(&request, Role::User)?, request.into_inner(), Scope::Stream { linger })?
         } else {
-            Event::Attach { id: self.0.held_lease(&request, &asked.lease_id, &asked.secret)?.id, wait: wait(asked)? }
+            Event::Attach {
+                id: self.0.held_lease(&request, &asked.lease_id, &asked.secret)?.id,
+                wait: request::wait(asked.wait)?,
+            }
         };
-        let (mut follower, shared) = (self.follow(event).await?, self.0.clone());
+        let (mut follower, shared) = (self.0.coordinator.follow(event).await?, self.0.clone());
         Ok(Response::new(Box::pin(async_stream::try_stream! {
             loop {
                 let Standing { lease, queue_position, ending } = follower.next().await?;
                 let view = match &ending {
-                    None => view::held(&shared.platform, &lease, queue_position, shared.coordinator.time()),
+                    None => view::held(&shared.platform, &lease, split, queue_position, shared.coordinator.time()),
                     Some(ending) if lease.phase == Phase::Active => view::ended(&shared.platform, &lease, ending),
                     Some(ending) => Err(Status::from(view::refusal(ending)))?,
                 };
@@ -162,10 +161,7 @@ impl LeaseService for Service {
 
     async fn release(&self, request: Request<v1::ReleaseRequest>) -> Reply<v1::ReleaseResponse> {
         let id = self.0.held_lease(&request, &request.get_ref().lease_id, &request.get_ref().secret)?.id;
-        let draining = self.0.coordinator.request(Event::Release(id)).await?.lease;
-        if draining.is_some_and(|lease| lease.request.hosted) {
-            self.0.coordinator.drained(id, RELEASE_PATIENCE).await;
-        }
+        self.0.coordinator.release(id, request.get_ref().job_ended).await?;
         Ok(Response::new(v1::ReleaseResponse {}))
     }
 
@@ -173,12 +169,12 @@ impl LeaseService for Service {
         let (caller, asked) = (Caller::of(&request, Role::Reader)?, request.get_ref());
         let machine = self.0.coordinator.snapshot();
         let lease = machine.lease(request::lease_id(&asked.lease_id)?)?;
-        let describe = match caller.check_holds(lease, &asked.secret) {
-            Ok(()) => view::held,
-            Err(_) if asked.secret.is_empty() => view::listed,
+        let (platform, position, now) = (&self.0.platform, machine.queue_position(lease), self.0.coordinator.time());
+        let view = match caller.check_holds(lease, &asked.secret) {
+            Ok(()) => view::held(platform, lease, Split::ByHost, position, now),
+            Err(_) if asked.secret.is_empty() => view::listed(platform, lease, position, now),
             Err(refusal) => return Err(refusal.into()),
         };
-        let view = describe(&self.0.platform, lease, machine.queue_position(lease), self.0.coordinator.time());
         Ok(Response::new(v1::GetLeaseResponse { lease: Some(view) }))
     }
 

@@ -5,6 +5,7 @@ mod connection;
 mod context;
 mod feed;
 mod gate;
+pub mod health;
 mod inventory;
 mod lease;
 mod limits;
@@ -29,17 +30,19 @@ use crate::{
         v1::{context_service_server, inventory_service_server, lease_service_server, topology_service_server},
     },
     coordinator::Coordinator,
+    discovery::Discovery,
     driver::HostedLeases,
     platform::{Platform, Registry},
 };
 
 /// What the services share.
 pub struct Shared {
-    pub registry: Registry,
+    pub registry: Arc<Registry>,
     /// The one whose chips are leased.
     pub platform: Arc<Platform>,
     pub coordinator: Coordinator,
     pub hosted: Arc<HostedLeases>,
+    pub discovery: Arc<Discovery>,
     pub limits: Limits,
     pub boot_id: Arc<str>,
     pub stop: CancellationToken,

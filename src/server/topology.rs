@@ -6,7 +6,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tonic::{Request, Response};
 
-use super::{Shared, prepared};
+use super::{Caller, Shared, prepared};
 use crate::{
     api::{
         Reply, request,
@@ -15,6 +15,7 @@ use crate::{
             self, get_device_request, get_host_request, get_platform_request, topology_service_server::TopologyService,
         },
     },
+    credentials::Role,
     error::{Result, error, fail},
     lease::Place,
     platform::Platform,
@@ -215,6 +216,14 @@ impl TopologyService for Service {
             None => device.ordinal,
         };
         Ok(Response::new(v1::GetDeviceOrdinalResponse { ordinal: number(ordinal), host_id: number(host_id) }))
+    }
+
+    async fn probe(&self, request: Request<v1::ProbeRequest>) -> Reply<v1::ProbeResponse> {
+        let Shared { discovery, platform, coordinator, .. } = &*self.shared;
+        Caller::of(&request, Role::Admin)?;
+        let (wait, deadline) = (request::wait(request.get_ref().wait)?, discovery.settings.library_timeout);
+        let changed = discovery.probe(platform, coordinator, wait, deadline).await?;
+        Ok(Response::new(v1::ProbeResponse { changed: Some(changed) }))
     }
 
     async fn export_topology(&self, request: Request<v1::ExportTopologyRequest>) -> Reply<v1::ExportTopologyResponse> {

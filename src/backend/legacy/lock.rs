@@ -13,7 +13,7 @@ use nix::{
 
 use crate::error::{Result, error, fail};
 
-const PATH: &str = "/tmp/libtpu_lockfile";
+pub const PATH: &str = "/tmp/libtpu_lockfile";
 
 pub struct StartupLock {
     _held: File,

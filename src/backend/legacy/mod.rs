@@ -7,6 +7,7 @@ mod sys;
 
 use std::{ffi::c_int, sync::Arc};
 
+pub use lock::PATH as LOCK_FILE;
 use parking_lot::Mutex;
 
 use self::runtime::{Node, Runtime};

@@ -59,13 +59,22 @@ impl Overview {
         if !leases.is_empty() {
             sections.push(shorten(super::leases(leases), "see `tpud leases`"));
         }
-        let notable =
-            inventory.chips.iter().filter(|chip| !chip.reason.is_empty() || !chip.holders.is_empty()).collect_vec();
-        if !notable.is_empty() {
-            sections.push(chip_groups(notable.into_iter()));
+        let is_notable = |chip: &&v1::ChipStatus| reason(chip).is_some() || !chip.holders.is_empty();
+        if inventory.chips.iter().any(|chip| is_notable(&chip)) {
+            sections.push(chip_groups(inventory.chips.iter().filter(is_notable)));
+        }
+        let unverified = inventory.chips.iter().filter(|chip| chip.unverified && reason(chip).is_none());
+        for (why, chips) in &unverified.chunk_by(|chip| &chip.reason) {
+            let ids = text::ranges(chips.map(v1::ChipStatus::id));
+            sections.push(format!("Unverified ({ids}): {}.", text::printable(why)));
         }
         sections.join("\n")
     }
+}
+
+/// Why it is cordoned or unavailable.
+fn reason(chip: &v1::ChipStatus) -> Option<&str> {
+    (chip.cordoned || chip.state() == ChipState::Unavailable).then_some(&chip.reason)
 }
 
 /// A row for each set of chips that are in the same state for the same reason.
@@ -73,17 +82,13 @@ pub fn chip_groups<'a>(chips: impl Iterator<Item = &'a v1::ChipStatus>) -> Strin
     let describe = |chip: &v1::ChipStatus| {
         let state =
             if chip.earmarked { "earmarked".to_owned() } else { constant(chip.state().as_str_name(), "CHIP_STATE_") };
-        let flags =
-            [(chip.cordoned && chip.state() != ChipState::Cordoned, ", cordoned"), (chip.unverified, ", unverified")];
+        let also = if chip.cordoned && chip.state() != ChipState::Cordoned { ", cordoned" } else { "" };
         let details = [
             (!chip.lease_id.is_empty()).then(|| format!("lease {} of {}", chip.lease_id, chip.owner)),
-            (!chip.reason.is_empty()).then(|| chip.reason.clone()),
+            reason(chip).map(str::to_owned),
         ];
         let holders = chip.holders.iter().map(|it| holder(it, &chip.lease_id));
-        (
-            state + &flags.iter().filter(|(is, _)| *is).map(|(_, flag)| flag).join(""),
-            details.into_iter().flatten().chain(holders).join("; "),
-        )
+        (state + also, details.into_iter().flatten().chain(holders).join("; "))
     };
     let groups =
         chips.map(|chip| (describe(chip), chip.id())).into_group_map().into_iter().sorted_by_key(|(_, ids)| ids[0]);
@@ -93,7 +98,7 @@ pub fn chip_groups<'a>(chips: impl Iterator<Item = &'a v1::ChipStatus>) -> Strin
     )
 }
 
-fn holder(holder: &v1::Holder, chips_lease: &str) -> String {
+pub fn holder(holder: &v1::Holder, chips_lease: &str) -> String {
     let strayed = match holder.lease_id.as_str() {
         own if own.is_empty() || own == chips_lease => String::new(),
         own => format!(", outside its lease {own}"),

@@ -19,6 +19,15 @@ impl Step<'_> {
         self.end_with(lease, ending, occupied);
     }
 
+    pub(super) fn release(&mut self, id: LeaseId, job_ended: bool) -> Result<()> {
+        let (lease, ending) = (self.machine.live_lease(id)?.clone(), Ending::new(Cause::Released, "released"));
+        match job_ended && !lease.request.hosted {
+            true => self.end_with(&lease, ending, false),
+            false => self.end(&lease, ending),
+        }
+        Ok(())
+    }
+
     /// `occupied` says whether a driver process or job has still to exit.
     pub(super) fn end_with(&mut self, lease: &Arc<Lease>, ending: Ending, occupied: bool) {
         self.out.effects.push(Effect::Ended { lease: lease.clone(), ending: ending.clone() });

@@ -15,7 +15,7 @@ use imbl::{OrdMap, Vector};
 pub use query::{ChipState, Fit};
 
 use self::{chips::Conditions, schedule::Plan};
-use super::{Cause, Counters, Ending, Event, Grid, Lease, LeaseId, Now, Outbox, Record, ledger::Ledger};
+use super::{Counters, Ending, Event, Grid, Lease, LeaseId, Now, Outbox, Record, ledger::Ledger};
 use crate::{error::Result, topology::Slot};
 
 /// The least time that anyone has to come back after the daemon was away, and the most that an absent waiter has.
@@ -98,11 +98,8 @@ impl Step<'_> {
             Event::Attach { id, wait } => return self.attach(id, wait).map(|()| Some(id)),
             Event::Renew(id) => return self.renew(id).map(|()| Some(id)),
             Event::Revoke { id, ref message, grace } => return self.revoke(id, message, grace).map(|()| Some(id)),
-            Event::Release(id) => {
-                let lease = self.machine.live_lease(id)?.clone();
-                self.end(&lease, Ending::new(Cause::Released, "released"));
-                return Ok(Some(id));
-            }
+            Event::Release(id) => return self.release(id, false).map(|()| Some(id)),
+            Event::Finish(id) => return self.release(id, true).map(|()| Some(id)),
             Event::Detach(id) => self.detach(id),
             Event::Cordon { ref chips, ref reason } => self.cordon(chips, reason),
             Event::Opened(id) => self.opened(id),

@@ -10,7 +10,7 @@ use itertools::Itertools;
 use super::Machine;
 use crate::{
     error::{Result, error, fail},
-    lease::{ChipSet, Demand, Grid, Lease, LeaseId, Observation, Place, Time},
+    lease::{ChipSet, Demand, Grid, Holder, Lease, LeaseId, Observation, Place, Time},
     text,
     topology::Slot,
 };
@@ -110,6 +110,25 @@ impl Machine {
         } else {
             ChipState::Cordoned
         }
+    }
+
+    /// Whether a lease's holder, job or driver process may have it open, or be about to open it.
+    pub fn is_in_use(&self, chip: Slot) -> bool {
+        self.ledger.chips().in_use.contains(chip)
+    }
+
+    /// Whether a lease that is over is about to let go of some chips without anyone having to do anything.
+    pub fn is_letting_go(&self, id: LeaseId) -> bool {
+        let is_being_checked = |chip| self.conditions.observations.get(chip).is_some_and(|seen| seen.checking);
+        self.ledger.get(id).is_some_and(|lease| match lease.is_in_use() {
+            true => lease.request.hosted,
+            false => lease.chips.iter().any(is_being_checked),
+        })
+    }
+
+    /// The lease whose job a process belongs to: the innermost, if one job has started another.
+    pub fn lease_of(&self, holder: &Holder) -> Option<&Arc<Lease>> {
+        holder.lineage.iter().find_map(|&process| self.holders().find(|lease| lease.request.job == Some(process)))
     }
 
     pub fn cordons(&self) -> impl Iterator<Item = (Slot, &Arc<str>)> {

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{Machine, RESTART_GRACE, Step};
-use crate::lease::{Cause, Effect, Ending, Lease, Now, Outbox, Phase, Record, Scope};
+use crate::lease::{Cause, Effect, Ending, Lease, Now, Outbox, PROBE, Phase, Record, Scope};
 
 impl Machine {
     /// Takes up stored state. Tell a new machine first which chips are open, so that it knows what still drains.
@@ -40,6 +40,9 @@ impl Step<'_> {
                 *hopeful_until = Some(self.after(RESTART_GRACE));
                 self.out.effects.extend(occupied.then(|| Effect::Vacate(stored.clone())));
                 return self.drain(lease);
+            }
+            _ if *lease.request.caller == *PROBE => {
+                return self.end_with(stored, Ending::new(Cause::Released, "the probe is over"), false);
             }
             _ if rebooted => {
                 return self.end_with(stored, Ending::new(Cause::Rebooted, "its holder's host rebooted"), false);

@@ -127,6 +127,14 @@ impl Launch {
         command
     }
 
+    /// A script with a network, mounts and processes of its own, all of which end when it does.
+    pub fn alone_in_namespaces(&self, script: &str) -> Command {
+        let mut command = Command::new("unshare");
+        command.args(["--net", "--pid", "--kill-child", "--mount-proc", "bash", "-ec", &self.expand(script)]);
+        command.env_clear().env("PATH", tools::path_with_tpud()).env("HOME", self.path("home"));
+        command
+    }
+
     /// Why the daemon will not start.
     pub async fn refusal(&self) -> String {
         finish(&mut self.command()).await.failure()
@@ -185,6 +193,15 @@ impl Daemon {
         let mut command = tpud(shlex::split(&self.launch.expand(arguments)).unwrap());
         command.env("TPUD_ADDRESS", self.socket.to_string());
         command
+    }
+
+    /// Starts a shell script under `tpud run`, and returns once it has its chips. It ends when its input is closed.
+    pub async fn job(&self, arguments: &str, script: &str) -> Running {
+        let mut command = self.command(&format!("run {arguments} -- sh -c"));
+        command.arg(format!("{}\necho started; read -r line; exit 0", self.launch.expand(script)));
+        let job = Running::start(command.stdin(std::process::Stdio::piped()));
+        job.prints("started").await;
+        job
     }
 
     pub async fn run(&self, arguments: &str) -> Finished {

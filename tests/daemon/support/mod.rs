@@ -2,12 +2,14 @@
 
 mod daemon;
 mod process;
+mod sysroot;
 pub mod tools;
 
 use std::time::{Duration, Instant};
 
 pub use daemon::{Daemon, Launch};
-pub use process::{Finished, Running, finish, is_alive, tpud};
+pub use process::{Finished, Running, finish, is_alive, shell, tpud};
+pub use sysroot::MetadataMock;
 use tonic::{Code, Status};
 use tpud::{api::v1, client::Update};
 

@@ -27,6 +27,12 @@ pub fn tpud(arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Command {
     command
 }
 
+pub fn shell(script: &str) -> Command {
+    let mut command = Command::new("sh");
+    command.args(["-c", script]).stdin(Stdio::null());
+    command
+}
+
 #[derive(Debug)]
 pub struct Finished {
     pub status: ExitStatus,
@@ -125,6 +131,7 @@ impl Running {
         kill(Pid::from_raw(self.child.id().expect("it has not been reaped") as i32), signal).unwrap();
     }
 
+    /// Closes its input, and waits for it to end.
     pub async fn finish(&mut self) -> Finished {
         let status = soon(self.child.wait()).await.unwrap();
         soon(async { tokio::try_join!(&mut self.stdout.reader, &mut self.stderr.reader).unwrap() }).await;

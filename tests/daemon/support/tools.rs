@@ -27,6 +27,11 @@ pub fn grpcurl() -> tokio::process::Command {
     tokio::process::Command::new(installed("conda/bin/grpcurl"))
 }
 
+pub fn path_with_tpud() -> String {
+    let (build, conda) = (Path::new(env!("CARGO_BIN_EXE_tpud")).parent().unwrap(), installed("conda/bin"));
+    format!("{}:/usr/sbin:/usr/bin:/sbin:/bin:{}", build.display(), conda.display())
+}
+
 /// Runs the C compiler, with the plugin's own `pjrt_c_api.h` on its path.
 pub fn compile(arguments: &[String], output: &Path) {
     let mut command = Command::new(env::var_os("CC").unwrap_or("cc".into()));

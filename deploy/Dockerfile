@@ -1,0 +1,14 @@
+# From the top of the repository: docker build -f deploy/Dockerfile -t tpud .
+FROM rust:1-bookworm AS build
+WORKDIR /src
+COPY Cargo.toml Cargo.lock build.rs ./
+COPY proto proto
+COPY benches benches
+COPY src src
+RUN cargo build --release --locked
+
+# libtpu is not included. Mount it and set TPU_LIBRARY_PATH, or tpud leases from an assumed layout.
+FROM debian:bookworm-slim
+COPY --from=build /src/target/release/tpud /usr/bin/tpud
+ENTRYPOINT ["tpud"]
+CMD ["serve"]

@@ -1,0 +1,139 @@
+//! What the doctor finds out for itself.
+
+use std::{
+    fs, io,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use itertools::Itertools;
+use rustix::fs::{Access, access, major, minor};
+
+use super::{Report, Verdict};
+use crate::{
+    api::inventory,
+    backend::{LOCK_FILE, LibrarySource, Source},
+    cli::render::overview,
+    discovery::assumed,
+    driver,
+    host::{
+        self,
+        node::{Driver, Node},
+        pci::Board,
+    },
+    platform::search,
+    text,
+};
+
+const LIBRARY_PATIENCE: Duration = Duration::from_secs(30);
+
+pub(super) fn chips(report: &mut Report, sysroot: &Path, has_daemon: bool) -> Option<Board> {
+    let board = Board::find(sysroot);
+    match &board {
+        Some(board) => {
+            let generation = board.generation.map_or("TPU", |generation| generation.facts().name);
+            report.ok(
+                "chips",
+                format!("{} on the PCI bus", text::count(board.chip_count(), &format!("{generation} chip"))),
+            );
+        }
+        None => report.add(
+            if has_daemon { Verdict::Note } else { Verdict::Problem },
+            "chips",
+            "no TPU on the PCI bus",
+            "in a container, mount the host's /sys and /dev; without a TPU, try `tpud serve --simulate v4-8`",
+        ),
+    }
+    board
+}
+
+pub(super) async fn library(report: &mut Report, given: &[PathBuf], has_tpu: bool) {
+    let mut failures = Vec::new();
+    for path in search::paths(given) {
+        let library = LibrarySource { path, abi: None, options: Vec::new() };
+        match driver::inspect(&Source::Library(library.clone()), LIBRARY_PATIENCE).await {
+            Ok(()) => return report.ok("library", format!("{library} loads")),
+            Err(error) => failures.push(format!("{library}: {error}")),
+        }
+    }
+    let verdict = if has_tpu || !given.is_empty() { Verdict::Problem } else { Verdict::Note };
+    let remedy = "pip install libtpu, activate the environment that has it, or set TPU_LIBRARY_PATH";
+    report.add(verdict, "library", failures.join("; "), remedy);
+}
+
+/// Returns each chip's nodes.
+pub(super) fn nodes(report: &mut Report, board: &Board, sysroot: &Path) -> Vec<Vec<Node>> {
+    let before = report.0.len();
+    let expected = board.generation.map_or(board.chip_count(), |_| assumed::host_shape(board.chip_count()).volume());
+    let mut of_chip = |index| {
+        board.nodes(index).unwrap_or_else(|why| {
+            report.add(Verdict::Problem, "nodes", format!("chip {index}: {why}"), "see `dmesg`; it may need a new VM");
+            Vec::new()
+        })
+    };
+    let nodes = (0..expected).map(&mut of_chip).collect_vec();
+
+    let container = (board.driver() == Driver::Vfio).then(|| sysroot.join("dev/vfio/vfio"));
+    let paths = nodes.iter().flatten().map(|node| node.path.clone()).chain(container);
+    let refused =
+        paths.filter_map(|path| Some((access(&path, Access::READ_OK | Access::WRITE_OK).err()?.kind(), path)));
+    let (missing, forbidden): (Vec<_>, Vec<_>) = refused.partition(|(kind, _)| *kind == io::ErrorKind::NotFound);
+    let list = |paths: &[(_, PathBuf)]| paths.iter().map(|(_, path)| path.display()).join(" ");
+    if !missing.is_empty() {
+        let remedy = "see `dmesg` for the kernel driver; in a container, pass these devices in";
+        report.add(Verdict::Problem, "nodes", format!("missing: {}", list(&missing)), remedy);
+    } else if report.0.len() == before {
+        report.ok("nodes", "every chip has its device node");
+    }
+    match list(&forbidden).as_str() {
+        "" => report.ok("permissions", "you may open the nodes that are there"),
+        paths => report.add(
+            Verdict::Problem,
+            "permissions",
+            format!("you may not open {paths}"),
+            format!("join the group that owns them, or: sudo chmod a+rw {paths}"),
+        ),
+    }
+    nodes
+}
+
+pub(super) fn lock_file(report: &mut Report, sysroot: &Path) {
+    let path = sysroot.join(LOCK_FILE.trim_start_matches('/'));
+    let Ok(file) = fs::symlink_metadata(&path) else { return report.ok("lock file", "there is none") };
+    // Read from /proc, since only its owner may open it.
+    let is_on_it = |lock: &procfs::Lock| {
+        (lock.inode, lock.devmaj, lock.devmin) == (file.ino(), major(file.dev()), minor(file.dev()))
+    };
+    let (path, owner) = (path.display(), host::user_name(file.uid()));
+    match procfs::locks().unwrap_or_default().into_iter().find(is_on_it) {
+        Some(lock) => report.add(
+            Verdict::Note,
+            "lock file",
+            format!("{path} is held by pid {}, of {owner}", lock.pid.unwrap_or_default()),
+            "leave it; jobs under `tpud run` do not take it",
+        ),
+        None => report.add(
+            Verdict::Problem,
+            "lock file",
+            format!("{path} is stale: a job of {owner} left it, and it stops other users' jobs outside `tpud run`"),
+            format!("sudo rm {path}"),
+        ),
+    }
+}
+
+/// For when there is no daemon to ask.
+pub(super) fn holders(report: &mut Report, nodes: &[Vec<Node>]) {
+    let census = host::holders::census(nodes);
+    for (index, holder) in
+        census.holders.iter().enumerate().flat_map(|(index, all)| all.iter().map(move |it| (index, it)))
+    {
+        let found = format!("chip {index}: {}", overview::holder(&inventory::holder(holder), ""));
+        report.add(Verdict::Problem, "holders", found, "wait for it, or ask its owner to end it");
+    }
+    match census.blind_spot {
+        Some(cause) => report.add(Verdict::Note, "holders", format!("unverified: {cause}"), "sudo tpud doctor"),
+        None if census.holders.iter().all(Vec::is_empty) => report.ok("holders", "no chip is open"),
+        None => {}
+    }
+}

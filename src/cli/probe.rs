@@ -1,0 +1,24 @@
+//! `tpud probe`.
+
+use std::process::ExitCode;
+
+use super::{
+    arguments::{FOR_EVER, duration},
+    session::Session,
+};
+use crate::{api::v1, text::Span};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Wait in the queue until all of this host's chips are free, for this long or for ever
+    #[arg(long, value_name = "TIME")]
+    wait: Option<Option<Span>>,
+}
+
+pub async fn run(session: &Session, Arguments { wait }: Arguments) -> anyhow::Result<ExitCode> {
+    let request = v1::ProbeRequest { wait: duration(wait.map(|span| span.unwrap_or(FOR_EVER))) };
+    session.print(session.client.topology().probe(request).await?.get_ref(), |reply| match reply.changed() {
+        true => "Measured a new topology; `tpud topology` shows it.".to_owned(),
+        false => "Measured the same topology as before.".to_owned(),
+    })
+}

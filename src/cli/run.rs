@@ -1,0 +1,156 @@
+//! `tpud run`.
+
+use std::{
+    ffi::OsString,
+    path::Path,
+    process::{Command, ExitCode, ExitStatus, Stdio},
+    time::Duration,
+};
+
+use anyhow::bail;
+
+use super::{
+    arguments::{self, FOR_EVER, duration},
+    output,
+    progress::{self, Progress},
+    session::{Options, runtime},
+};
+use crate::{
+    api::{request::LONGEST_NAME, v1},
+    client::{LeaseGuard, Update},
+    job::{self, Front, Job},
+    text::{self, Span},
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    request: arguments::Request,
+    /// Exit with 75 if there is no room now
+    #[arg(long)]
+    no_wait: bool,
+    /// Exit with 75 after this long in the queue [default: wait for ever]
+    #[arg(long, value_name = "TIME", conflicts_with = "no_wait")]
+    wait: Option<Span>,
+    /// Start the command once for each chip, linked as torch_xla needs, with RANK and the like set
+    #[arg(long)]
+    per_chip: bool,
+    /// The time between TERM and KILL, for what is left when the command or the lease ends
+    #[arg(long, value_name = "TIME", default_value = "10s")]
+    kill_after: Span,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
+    command: Vec<OsString>,
+}
+
+pub fn run(options: &Options, arguments: Arguments) -> anyhow::Result<ExitCode> {
+    let keeper = |front| runtime()?.block_on(keep(options, &arguments, &front));
+    Ok(job::end_like(job::fork_keeper(keeper)?.unwrap_or_else(Ok)?))
+}
+
+async fn keep(options: &Options, arguments: &Arguments, front: &Front) -> anyhow::Result<ExitStatus> {
+    let client = options.connect().await?.client;
+    let (mut guard, mut progress) = (client.hold(arguments.hold_request()), Progress::new(&client));
+    let front_died = front.died();
+    tokio::pin!(front_died);
+    let lease = tokio::select! {
+        biased;
+        () = &mut front_died => bail!("killed while waiting"),
+        granted = progress.until_granted(&mut guard) => granted?,
+    };
+
+    let (mut job, failure) = Job::start(arguments.commands(&lease))?;
+    failure.inspect(|failure| output::note(&failure.to_string()));
+    let grace = arguments.kill_after.0;
+    let status = tokio::select! {
+        status = supervise(&mut job, &mut guard, &mut progress, grace) => status,
+        // Nobody is left to see the status.
+        () = front_died => ExitStatus::default(),
+    };
+
+    if job.has_processes() {
+        if !job.is_terminating() {
+            job.terminate(grace);
+        }
+        // The chips drain until this process exits.
+        tokio::join!(progress::let_go(guard.release()), job.ended());
+    } else {
+        progress::let_go(guard.finish()).await;
+    }
+    Ok(status)
+}
+
+/// Ends the job when its lease ends, or is about to.
+async fn supervise(job: &mut Job, guard: &mut LeaseGuard, progress: &mut Progress<'_>, grace: Duration) -> ExitStatus {
+    loop {
+        let update = tokio::select! {
+            status = job.outcome() => return status,
+            update = guard.next() => update,
+        };
+        progress.tell(&update).await;
+        match update {
+            // The daemon ends the lease when the notice runs out. Our own deadline is for if it cannot tell us.
+            Update::Lease(lease) => match lease.notice.and_then(|notice| notice.remaining?.try_into().ok()) {
+                Some(remaining) => job.terminate(remaining),
+                None => job.reprieve(),
+            },
+            Update::Disconnected => {}
+            Update::Ended(status) => {
+                output::note(&format!("the lease is over, so the job is being ended: {}", output::describe(&status)));
+                job.terminate(grace);
+                return job.outcome().await;
+            }
+        }
+    }
+}
+
+impl Arguments {
+    fn hold_request(&self) -> v1::HoldRequest {
+        let mut request = v1::HoldRequest::from(v1::AcquireRequest::from(self.request.clone()));
+        if self.request.name.is_none() {
+            request.name = self.default_name();
+        }
+        let wait = duration((!self.no_wait).then(|| self.wait.unwrap_or(FOR_EVER)));
+        v1::HoldRequest { wait, per_chip: self.per_chip, local_job: true, ..request }
+    }
+
+    /// The program, with the script that it runs. Other arguments may be secrets.
+    fn default_name(&self) -> String {
+        let script = self.command.get(1).filter(|argument| Path::new(argument).is_file());
+        let names = self.command[..1].iter().chain(script).filter_map(|path| Path::new(path).file_name());
+        let name = text::printable(&names.map(|name| name.to_string_lossy()).collect::<Vec<_>>().join(" "));
+        name.char_indices().take_while(|(at, c)| at + c.len_utf8() <= LONGEST_NAME).map(|(_, c)| c).collect()
+    }
+
+    fn commands(&self, lease: &v1::Lease) -> Vec<Command> {
+        let command = |(task, rank): (usize, &v1::Rank)| {
+            let mut command = Command::new(&self.command[0]);
+            command.args(&self.command[1..]).envs(&lease.env).envs(&rank.env);
+            command.env("TPUD_LEASE", text::printable(&lease.id)).env("TPUD_FENCE", lease.fence.to_string());
+            // It would be another lease's.
+            command.env_remove("TPUD_SECRET");
+            if self.per_chip {
+                command.envs(torchrun_variables(lease, task));
+            }
+            if task > 0 {
+                command.stdin(Stdio::null());
+            }
+            command
+        };
+        lease.ranks.iter().enumerate().map(command).collect()
+    }
+}
+
+/// What `torchrun` would set, by which PyTorch's processes find each other.
+fn torchrun_variables(lease: &v1::Lease, task: usize) -> impl Iterator<Item = (&'static str, String)> {
+    let neighbours = |ranks: &[v1::Rank]| ranks.iter().filter(|rank| rank.host_id == lease.ranks[task].host_id).count();
+    let counts = [
+        ("RANK", task),
+        ("WORLD_SIZE", lease.ranks.len()),
+        ("LOCAL_RANK", neighbours(&lease.ranks[..task])),
+        ("LOCAL_WORLD_SIZE", neighbours(&lease.ranks)),
+    ];
+    let coordinator = lease.env.get("JAX_COORDINATOR_ADDRESS").and_then(|address| address.rsplit_once(':'));
+    let master = coordinator.map(|(host, port)| [("MASTER_ADDR", host.to_owned()), ("MASTER_PORT", port.to_owned())]);
+    counts.map(|(name, count)| (name, count.to_string())).into_iter().chain(master.into_iter().flatten())
+}

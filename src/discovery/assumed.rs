@@ -1,0 +1,68 @@
+//! The layout that a host's chips are taken to have until a library has measured it.
+
+use crate::{
+    error::{Result, error, fail},
+    host::{description::Description, pci::Board},
+    platform::LAYOUT,
+    text,
+    topology::{Generation, Layout, LocalDevice, Shape, Slice},
+};
+
+pub fn layout(board: &Board, told: &Description) -> Layout {
+    let mut layout = match board.generation {
+        Some(generation) => {
+            let (slice, worker_id) = described(generation, board.chip_count(), told).unwrap_or_else(|error| {
+                tracing::warn!(%error, "the slice's description is unusable; taking this host to be all of it");
+                (alone(generation, board.chip_count()), 0)
+            });
+            // A worker's id says nothing of its position, but it does keep two hosts from assuming the same one.
+            slice.layout(worker_id)
+        }
+        None => {
+            let devices =
+                (0..board.chip_count() as i32).map(|id| LocalDevice { id, hardware_id: None, unusable: None });
+            Layout::flat("TPU".to_owned(), devices.collect())
+        }
+    };
+    layout.assumed.push(LAYOUT.to_owned());
+    layout
+}
+
+/// Hosts come with 1, 4 or 8 chips, so any other number on the bus means that some are missing.
+pub fn host_shape(chips_on_bus: usize) -> Shape {
+    match chips_on_bus {
+        ..=1 => Shape::UNIT,
+        2..=4 => Shape([2, 2, 1]),
+        _ => Shape([2, 4, 1]),
+    }
+}
+
+fn alone(generation: Generation, chips_on_bus: usize) -> Slice {
+    let host_shape = host_shape(chips_on_bus);
+    Slice { generation, chip_bounds: host_shape, host_shape }
+}
+
+/// The slice, and this host's worker id.
+fn described(generation: Generation, chips_on_bus: usize, told: &Description) -> Result<(Slice, usize)> {
+    let name = generation.facts().name;
+    let written = told.shape.as_ref().map(|shape| format!("{name}:{shape}")).or(told.accelerator_type.clone());
+    let Some(written) = written else { return Ok((alone(generation, chips_on_bus), 0)) };
+    let slice: Slice = written.parse()?;
+    if slice.generation != generation {
+        fail!(INVALID_ARGUMENT, "it is given as {}, but the chips are {name}", text::quoted(&written));
+    }
+
+    // A slice of 8 chips is one VM or two, which its name does not say.
+    let by_count = host_shape(chips_on_bus.max(slice.host_shape.volume().min(4)));
+    let declared = told.host_shape.as_deref().map(str::parse::<Shape>).transpose()?;
+    let is_plausible = |shape: &Shape| shape.volume() >= chips_on_bus && *shape == host_shape(shape.volume());
+    let host_shape = declared.filter(is_plausible).unwrap_or(by_count);
+    let hosts = (slice.chip_bounds.divided_by(host_shape))
+        .ok_or_else(|| error!(INVALID_ARGUMENT, "hosts of {host_shape} chips do not make up {}", slice.chip_bounds))?;
+
+    let written = told.worker_id.as_deref().unwrap_or("0");
+    match written.parse() {
+        Ok(worker_id) if worker_id < hosts.volume() => Ok((Slice { host_shape, ..slice }, worker_id)),
+        _ => fail!(INVALID_ARGUMENT, "the worker id is {}, of {} hosts", text::quoted(written), hosts.volume()),
+    }
+}

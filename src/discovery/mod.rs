@@ -1,0 +1,196 @@
+//! Works out what hardware there is, and makes platforms of it.
+//!
+//! Loading libtpu opens every chip. So on a host with TPU chips the daemon goes by the PCI bus and what it has been
+//! told, until a probe has measured them. Elsewhere the libraries are simply asked at start-up.
+
+pub mod assumed;
+mod measurement;
+mod probe;
+
+use std::{
+    env,
+    fs::{self, File},
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, bail};
+use itertools::Itertools;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use self::measurement::{Cache, Measurement};
+use crate::{
+    backend::{self, LibrarySource, Source, Survey},
+    host::{self, description::Description, environment::Variables, node::Node, pci::Board, watch::Subject},
+    platform::{Failure, Platform, Registry, search},
+    topology::{Shape, Slice},
+};
+
+const TPU: &str = "tpu";
+
+pub struct Settings {
+    pub libraries: Vec<LibrarySource>,
+    /// The libraries are only places where libtpu may be.
+    pub searching: bool,
+    pub simulate: Option<Slice>,
+    pub simulated_host: Option<usize>,
+    pub platform: Option<String>,
+    pub pair_shape: Option<Shape>,
+    pub library_timeout: Duration,
+    pub sysroot: PathBuf,
+    pub state_dir: PathBuf,
+}
+
+/// The TPU chips that this daemon, and no other, manages.
+struct Claimed {
+    board: Board,
+    told: Description,
+    cache: Cache,
+    _locks: Vec<File>,
+}
+
+pub struct Discovery {
+    pub settings: Settings,
+    claimed: Option<Claimed>,
+    measurement: Mutex<Measurement>,
+    remeasured: Notify,
+}
+
+impl Claimed {
+    async fn new(board: Board, settings: &Settings) -> anyhow::Result<Self> {
+        // Any user can lock these folders, and none can remove or replace them.
+        let lock = |folder| {
+            let lock = File::open(folder)?;
+            lock.try_lock().context("another tpud already manages this host's chips; `tpud status` will show it")?;
+            anyhow::Ok(lock)
+        };
+        let _locks = board.functions().map(lock).try_collect()?;
+        let sysroot = settings.sysroot.clone();
+        let told = tokio::task::spawn_blocking(move || Description::read(&sysroot)).await?;
+
+        let modified = |library: &LibrarySource| fs::metadata(library.path.as_ref()?).ok()?.modified().ok();
+        let libraries = settings.libraries.iter().map(|library| (library, modified(library))).collect_vec();
+        // A VM can come back from a reboot on other hardware.
+        let circumstances = format!("{:?}", (env!("CARGO_PKG_VERSION"), host::boot_id()?, &board, &told, libraries));
+        Ok(Self { board, told, cache: Cache { path: settings.state_dir.join("topology.json"), circumstances }, _locks })
+    }
+}
+
+impl Discovery {
+    pub async fn new(settings: Settings) -> anyhow::Result<Self> {
+        let wants_tpu = settings.platform.as_ref().is_none_or(|name| name.trim().eq_ignore_ascii_case(TPU));
+        let board = Board::find(&settings.sysroot).filter(|_| wants_tpu && !settings.libraries.is_empty());
+        let claimed = match board {
+            Some(board) => Some(Claimed::new(board, &settings).await?),
+            None => None,
+        };
+        let cached = claimed.as_ref().and_then(|claimed| claimed.cache.read()).unwrap_or_default();
+        let this = Self { settings, claimed, measurement: Mutex::new(cached), remeasured: Notify::new() };
+        if this.claimed.is_none() {
+            *this.measurement.lock() = this.take_measurement(this.settings.library_timeout).await;
+        }
+        Ok(this)
+    }
+
+    pub fn manages_tpu_chips(&self) -> bool {
+        self.claimed.is_some()
+    }
+
+    pub fn is_assumed(&self) -> bool {
+        self.claimed.is_some() && !self.measurement.lock().has_platform(TPU)
+    }
+
+    /// Returns once a probe has found something new, so that [`Self::platforms`] would give another answer.
+    pub async fn remeasured(&self) {
+        self.remeasured.notified().await;
+    }
+
+    async fn take_measurement(&self, deadline: Duration) -> Measurement {
+        // Where there is no TPU, libtpu would keep asking a metadata server that may not be there.
+        let skip_metadata = self.claimed.is_none().then(|| ("TPU_SKIP_MDS_QUERY".to_owned(), "1".to_owned()));
+        let Settings { libraries, searching, .. } = &self.settings;
+        Measurement::take(libraries, *searching, &Variables::from_iter(skip_metadata), deadline).await
+    }
+
+    /// Returns whether the answer is new, or why there is none. A failure does not displace an earlier success.
+    async fn measure(&self, platform: &str, deadline: Duration) -> Result<bool, String> {
+        let new = self.take_measurement(deadline).await;
+        let mut known = self.measurement.lock();
+        if !new.has_platform(platform) {
+            let reasons = new.failures.iter().map(|it| format!("{}: {}", it.library, it.reason)).join("; ");
+            if !known.has_platform(platform) {
+                *known = new;
+            }
+            return Err(if reasons.is_empty() {
+                format!("no library provides the platform {platform}")
+            } else {
+                reasons
+            });
+        }
+        self.claimed.iter().for_each(|claimed| claimed.cache.write(&new));
+        Ok(std::mem::replace(&mut *known, new).surveys != known.surveys)
+    }
+
+    /// Every platform that is known, and the one to lease.
+    pub fn platforms(&self) -> anyhow::Result<(Registry, Arc<Platform>)> {
+        let (settings, is_assumed) = (&self.settings, self.is_assumed());
+        let Measurement { mut surveys, failures } = self.measurement.lock().clone();
+        if let Some(Claimed { board, told, .. }) = self.claimed.as_ref().filter(|_| is_assumed) {
+            let unheard =
+                settings.libraries.iter().filter(|library| surveys.iter().all(|(heard, _)| heard != *library));
+            // A hosted lease may yet be able to load it.
+            let likeliest = unheard.min_by_key(|library| !library.path.as_ref().is_some_and(|path| path.exists()));
+            let usual = || LibrarySource { path: Some(search::FILE_NAME.into()), abi: None, options: Vec::new() };
+            let layout = assumed::layout(board, told);
+            let survey = Survey { name: TPU.to_owned(), version: String::new(), abi: None, layout };
+            surveys.insert(0, (likeliest.cloned().unwrap_or_else(usual), survey));
+        }
+
+        let mut registry = Registry { failures, ..Registry::default() };
+        for (library, survey) in surveys {
+            let platform = Platform::new(Source::Library(library.clone()), survey)?;
+            let pair_shape = settings.pair_shape.unwrap_or(platform.pair_shape);
+            if let Err(error) = registry.register(Platform { pair_shape, ..platform }) {
+                registry.failures.push(Failure { library: library.to_string(), reason: error.message });
+            }
+        }
+        if let Some(slice) = settings.simulate {
+            let source = Source::Simulator { slice, host_id: settings.simulated_host.unwrap_or(0) };
+            let platform = Platform::new(source.clone(), backend::load(&source)?.survey()?)?;
+            registry.register(Platform { plays_every_host: settings.simulated_host.is_none(), ..platform })?;
+        }
+
+        if registry.platforms.is_empty() {
+            let tried = registry.failures.iter().map(|it| format!("\n  {}: {}", it.library, it.reason)).join("");
+            let places = if settings.searching { format!("\nLooked at {}.", search::PLACES) } else { String::new() };
+            bail!(
+                "no usable platform: there is no TPU on the PCI bus, and no library answered. Tried:{tried}{places}\n\
+                 To try tpud without a TPU: tpud serve --simulate v4-8"
+            );
+        }
+        let leased = match settings.platform.as_deref().or(self.claimed.as_ref().map(|_| TPU)) {
+            Some(name) => registry.named(name),
+            None => registry.default_platform(),
+        };
+        let leased = leased.context("cannot tell which platform to lease (--platform)")?.clone();
+        Ok((registry, leased))
+    }
+
+    /// What there is to watch of each of this host's chips, by index.
+    pub fn subjects(&self, platform: &Platform) -> anyhow::Result<Vec<Subject>> {
+        let (topology, stand_ins) = (&platform.topology, self.settings.state_dir.join("dev"));
+        let subject = |index| match &self.claimed {
+            _ if platform.is_simulated() => Node::stand_in(&stand_ins, index).map(|node| Ok(vec![node])),
+            Some(claimed) => Ok(claimed.board.nodes(index)),
+            None => Ok(Ok(Vec::new())),
+        };
+        let mut subjects: Vec<Subject> = ((0..topology.chips_per_host()).map(subject).collect::<Result<_, _>>())
+            .with_context(|| format!("cannot make stand-in nodes in {}", stand_ins.display()))?;
+        for (&id, reason) in &topology.unusable {
+            subjects[topology.chip_of(topology.tensor_cores().get(id)?).index] = Err(reason.clone());
+        }
+        Ok(subjects)
+    }
+}

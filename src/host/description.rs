@@ -1,0 +1,74 @@
+//! What this host has been told about its slice: by the environment, then `/etc/tpu/tpu-env`, then GCE's metadata.
+
+use std::{collections::HashMap, env, fs, path::Path};
+
+use serde::{Deserialize, Serialize};
+
+use super::metadata::Metadata;
+
+/// Each part is as it was written, from the first source that has it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Description {
+    pub accelerator_type: Option<String>,
+    pub shape: Option<String>,
+    pub host_shape: Option<String>,
+    /// Given out by the platform, with no tie to the host's position.
+    pub worker_id: Option<String>,
+}
+
+impl Description {
+    /// May block for as long as the metadata server is given.
+    pub fn read(sysroot: &Path) -> Self {
+        let file = fs::read(sysroot.join("etc/tpu/tpu-env")).unwrap_or_default();
+        let mut known = Self::from(|key| env::var(format!("TPU_{key}")).ok());
+        known = known.or(Self::from_tpu_env(&String::from_utf8_lossy(&file)));
+        let is_complete = known.accelerator_type.is_some() && known.shape.is_some() && known.worker_id.is_some();
+        let Some(metadata) = Metadata::if_allowed(sysroot).filter(|_| !is_complete) else { return known };
+        known.or(Self::from_tpu_env(&metadata.attribute("tpu-env").unwrap_or_default())).or(Self::from(
+            |key| match key {
+                "ACCELERATOR_TYPE" => metadata.attribute("accelerator-type"),
+                "WORKER_ID" => metadata.attribute("agent-worker-number"),
+                _ => None,
+            },
+        ))
+    }
+
+    fn from(value_of: impl Fn(&str) -> Option<String>) -> Self {
+        let get = |key| {
+            let value = value_of(key)?;
+            Some(value.trim().trim_matches(['\'', '"']).trim().to_owned()).filter(|value| !value.is_empty())
+        };
+        Self {
+            accelerator_type: get("ACCELERATOR_TYPE"),
+            shape: get("TOPOLOGY"),
+            host_shape: get("CHIPS_PER_HOST_BOUNDS"),
+            worker_id: get("WORKER_ID"),
+        }
+    }
+
+    /// Lines of `KEY: 'value'`.
+    fn from_tpu_env(text: &str) -> Self {
+        let pairs =
+            text.trim_start_matches('\u{feff}').split(['\n', '\r']).filter_map(|line| line.split_once([':', '=']));
+        let values: HashMap<_, _> = pairs.map(|(key, value)| (key.trim().to_uppercase(), value)).collect();
+        Self::from(|key| values.get(key).map(|&value| value.to_owned()))
+    }
+
+    fn or(self, mut other: Self) -> Self {
+        // A shape belongs to the type that it was given with.
+        if self
+            .accelerator_type
+            .iter()
+            .zip(&other.accelerator_type)
+            .any(|(ours, theirs)| !ours.eq_ignore_ascii_case(theirs))
+        {
+            other = Self::default();
+        }
+        Self {
+            accelerator_type: self.accelerator_type.or(other.accelerator_type),
+            shape: self.shape.or(other.shape),
+            host_shape: self.host_shape.or(other.host_shape),
+            worker_id: self.worker_id.or(other.worker_id),
+        }
+    }
+}

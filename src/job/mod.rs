@@ -1,0 +1,44 @@
+//! Runs a command so that its whole tree of processes can be ended, whatever happens to whoever started it.
+//!
+//! ```text
+//! front ──► keeper ──► the command ──► whatever that starts
+//! ```
+//!
+//! The *front* is the process that the shell knows. It passes signals on and ends as the command ended. The *keeper*
+//! holds the lease, and adopts every orphan of the job, so that none can leave by `setsid`. The command is in the
+//! front's process group, so the terminal treats it as if it had been typed; the keeper is in one of its own, so that
+//! neither Ctrl-Z nor a SIGKILL for the group reaches it.
+
+#[allow(unsafe_code)]
+mod front;
+#[allow(unsafe_code)]
+mod keeper;
+mod tree;
+
+use std::{
+    os::unix::process::ExitStatusExt,
+    process::{ExitCode, ExitStatus},
+};
+
+pub use front::{Front, fork_keeper};
+pub use keeper::Job;
+use nix::sys::{
+    prctl,
+    signal::{SigSet, Signal},
+};
+
+/// What people and programs send to a job.
+fn passed_on() -> SigSet {
+    use Signal::*;
+    SigSet::from_iter([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGTSTP, SIGCONT, SIGWINCH])
+}
+
+/// Ends this process as another ended. A shell tells death by SIGINT from an exit status of 130, and stops a loop.
+pub fn end_like(status: ExitStatus) -> ExitCode {
+    let Some(signal) = status.signal() else { return ExitCode::from(status.code().unwrap_or(1) as u8) };
+    if let Ok(signal) = Signal::try_from(signal) {
+        // Any core dump that matters has been written. If this fails, the status below is the next best thing.
+        let _ = prctl::set_dumpable(false).and_then(|()| front::take_default_action(signal));
+    }
+    ExitCode::from(128 + signal as u8)
+}

@@ -1,0 +1,91 @@
+//! What a TPU VM shows of itself, made up.
+
+use std::{collections::HashMap, fs, os::unix::fs::symlink, sync::Arc};
+
+use http::{Response, StatusCode};
+use hyper::{server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use tokio::net::TcpListener;
+
+use super::Launch;
+
+impl Launch {
+    fn pci_function(&self, address: &str, device: u16, subsystem: u16) -> String {
+        let folder = format!("root/sys/bus/pci/devices/{address}");
+        for (name, id) in [("vendor", 0x1ae0), ("device", device), ("subsystem_device", subsystem)] {
+            self.write(&format!("{folder}/{name}"), &format!("{id:#06x}\n"));
+        }
+        folder
+    }
+
+    /// Puts chips in the sysroot, beside a network card and a disk. IOMMU groups run against the PCI addresses.
+    pub fn with_board(self, generation: &str, chips: usize) -> Self {
+        let (device, subsystem, functions) = match generation {
+            "v2" => (0x27, 0x4e, 1),
+            "v3" => (0x27, 0x4f, 1),
+            "v4" => (0x5e, 0, 1),
+            "v5e" => (0x63, 0, 1),
+            "v5p" => (0x62, 0, 1),
+            "v6e" => (0x6f, 0, 1),
+            "tpu7x" => (0x76, 0, 2),
+            _ => (0x83, 0, 1),
+        };
+        self.pci_function("0000:00:01.0", 0x42, 0);
+        self.pci_function("0000:00:02.0", 0x1f, 0);
+        for (index, function) in itertools::iproduct!(0..chips, 0..functions) {
+            let folder = self.pci_function(&format!("0000:00:{:02x}.{function}", 20 - index), device, subsystem);
+            if ["v2", "v3", "v4"].contains(&generation) {
+                self.write(&format!("root/dev/accel{index}"), "");
+            } else {
+                let group = 8 + index * functions + function;
+                symlink(format!("../../../kernel/iommu_groups/{group}"), self.path(&folder).join("iommu_group"))
+                    .unwrap();
+                self.write(&format!("root/dev/vfio/{group}"), "");
+                self.write("root/dev/vfio/vfio", "");
+            }
+        }
+        self
+    }
+
+    /// Makes the sysroot a GCE machine's, whose metadata server is this one.
+    pub fn on_gce(self, metadata_address: &str) -> Self {
+        self.write("root/sys/class/dmi/id/product_name", "Google Compute Engine\n");
+        self.env("GCE_METADATA_IP", metadata_address)
+    }
+
+    pub fn replace_node(&self, node: &str, target: &std::path::Path) {
+        fs::remove_file(self.path(node)).unwrap();
+        symlink(target, self.path(node)).unwrap();
+    }
+}
+
+pub struct MetadataMock {
+    pub address: String,
+    pub asked: Arc<Mutex<Vec<String>>>,
+}
+
+impl MetadataMock {
+    pub async fn start(attributes: &[(&str, &str)]) -> Self {
+        let path = |name| format!("/computeMetadata/v1/instance/attributes/{name}");
+        let attributes: HashMap<_, _> =
+            attributes.iter().map(|(name, value)| (path(name), value.to_string())).collect();
+        let (listener, asked) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Arc::<Mutex<Vec<_>>>::default());
+        let this = Self { address: listener.local_addr().unwrap().to_string(), asked: asked.clone() };
+        let answer = move |request: http::Request<_>| {
+            asked.lock().push(request.uri().path().to_owned());
+            let is_flavoured = request.headers().get("metadata-flavor").is_some_and(|value| value == "Google");
+            std::future::ready(match attributes.get(request.uri().path()) {
+                _ if !is_flavoured => Response::builder().status(StatusCode::FORBIDDEN).body(String::new()),
+                Some(value) => Response::builder().body(value.clone()),
+                None => Response::builder().status(StatusCode::NOT_FOUND).body("not found".to_owned()),
+            })
+        };
+        tokio::spawn(async move {
+            while let Ok((stream, _)) = listener.accept().await {
+                tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service_fn(answer.clone())));
+            }
+        });
+        this
+    }
+}
