@@ -20,6 +20,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     config.enable_type_names();
     tonic_prost_build::configure()
         .btree_map(".")
+        .bytes(".tpud.v1")
         .codec_path("crate::api::Codec")
         .compile_fds_with_config(compiler.file_descriptor_set(), config)?;
     Ok(())

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 pub struct Code(pub i32);
 
 impl Code {
+    pub const UNKNOWN: Self = Self(2);
     pub const INVALID_ARGUMENT: Self = Self(3);
     pub const DEADLINE_EXCEEDED: Self = Self(4);
     pub const NOT_FOUND: Self = Self(5);

@@ -22,6 +22,7 @@ mod job;
 pub mod lease;
 mod metrics;
 mod platform;
+mod quota;
 #[doc(hidden)]
 pub mod resource;
 mod secret;

@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod compute;
 mod crowd;
 mod placement;
 mod queries;
@@ -14,15 +15,16 @@ type Suite = fn() -> LocalBoxFuture<'static, ()>;
 const SUITES: &[(&str, Suite)] = &[
     ("queries", || queries::run().boxed_local()),
     ("placement", || placement::run().boxed_local()),
+    ("compute", || compute::run().boxed_local()),
     ("crowd", || crowd::run().boxed_local()),
 ];
 
 fn main() {
     let wanted: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    if let [role, address] = &wanted[..]
+    if let [role, address, socket] = &wanted[..]
         && role == support::bare::ROLE
     {
-        return support::bare::serve(address);
+        return support::bare::serve(address, socket);
     }
     let names = || SUITES.iter().map(|(name, _)| *name);
     for name in &wanted {

@@ -1,5 +1,6 @@
 //! The gRPC API: generated messages, and conversions to and from them.
 
+pub(crate) mod array;
 pub(crate) mod inventory;
 pub(crate) mod lease;
 pub(crate) mod request;
@@ -12,6 +13,7 @@ use std::{
     time::Duration,
 };
 
+use bytes::{BufMut, Bytes};
 use prost::Message;
 use tonic::{Status, codec::BufferSettings};
 use tonic_prost::{ProstDecoder, ProstEncoder};
@@ -25,9 +27,12 @@ pub mod v1 {
 }
 
 #[allow(clippy::all, unused_qualifications)]
-pub(crate) mod driver {
-    tonic::include_proto!("tpud.driver.v1");
+mod internal {
+    pub mod driver {
+        tonic::include_proto!("tpud.driver.v1");
+    }
 }
+pub(crate) use internal::driver;
 
 /// A `FileDescriptorSet` of the public API, with its comments.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/public_descriptors.bin"));
@@ -49,15 +54,13 @@ pub(crate) fn socket_address(name: &Path) -> PathBuf {
         .map_or_else(|| name.to_owned(), |name| format!("\0{name}").into())
 }
 
-/// Marks the UNAVAILABLE of a daemon that is stopping, which a library's UNAVAILABLE must not be mistaken for.
-const STOPPING: &str = "tpud-stopping";
+/// Marks an error as the daemon's answer, so that a library's UNAVAILABLE is not mistaken for an outage.
+const REFUSAL: &str = "tpud-refusal";
 
 pub(crate) type Reply<T> = Result<tonic::Response<T>, Status>;
 
 pub(crate) fn stopping() -> Status {
-    let mut status = Status::unavailable("the daemon is stopping; direct leases live on, so try again shortly");
-    status.metadata_mut().insert(STOPPING, 1.into());
-    status
+    Status::unavailable("the daemon is stopping; direct leases live on, so try again shortly")
 }
 
 /// Whether the status was made by the transport, and is no answer from the other end.
@@ -67,7 +70,8 @@ pub(crate) fn is_broken_connection(status: &Status) -> bool {
 
 /// Whether the same call may work once the daemon is back.
 pub(crate) fn is_outage(status: &Status) -> bool {
-    is_broken_connection(status) || status.metadata().contains_key(STOPPING)
+    is_broken_connection(status)
+        || (status.code() == tonic::Code::Unavailable && !status.metadata().contains_key(REFUSAL))
 }
 
 impl From<Error> for Status {
@@ -77,7 +81,9 @@ impl From<Error> for Status {
         if let Some(cut) = message.char_indices().map(|(at, _)| at).find(|&at| at >= LONGEST) {
             message.replace_range(cut.., "...");
         }
-        Self::new(code.0.into(), message)
+        let mut status = Self::new(code.0.into(), message);
+        status.metadata_mut().insert(REFUSAL, 1.into());
+        status
     }
 }
 
@@ -85,6 +91,16 @@ impl From<Status> for Error {
     fn from(status: Status) -> Self {
         Self { code: Code(status.code().into()), message: status.message().to_owned() }
     }
+}
+
+/// A message as gRPC frames it: not compressed, then its length.
+pub(crate) fn frame(message: &impl Message) -> Bytes {
+    let length = message.encoded_len();
+    let mut frame = Vec::with_capacity(5 + length);
+    frame.put_u8(0);
+    frame.put_u32(length as u32);
+    message.encode(&mut frame).expect("a vector has room for anything");
+    frame.into()
 }
 
 /// Saturates at the 10,000 years that the type allows.

@@ -9,8 +9,10 @@ mod pjrt;
 mod simulator;
 mod source;
 
+use std::sync::Arc;
+
 pub use legacy::LOCK_FILE;
-pub use pjrt::layouts as pjrt_layouts;
+pub use pjrt::{Buffer, Client, Executable, layouts as pjrt_layouts, staging};
 use serde::{Deserialize, Serialize};
 pub use source::{Abi, LibrarySource, OptionValue, PluginOption, Source};
 
@@ -47,6 +49,11 @@ pub trait Backend: Send + Sync {
     fn device_count(&self) -> usize;
 
     fn open(&self, ordinal: usize) -> Result<Box<dyn NodeContext>>;
+
+    /// What runs programs. Only PJRT has one.
+    fn client(&self) -> Option<Arc<Client>> {
+        None
+    }
 }
 
 /// One device, held open until this is dropped.

@@ -62,8 +62,10 @@ pub async fn run(session: &Session, arguments: Arguments) -> anyhow::Result<Exit
 /// Each line ends in a semicolon and none is a comment, so that it means the same after `eval` without quotes.
 fn for_a_shell(reply: &v1::AcquireResponse) -> String {
     let lease = reply.lease.clone().unwrap_or_default();
-    let whose =
-        if lease.ranks.len() > 1 { " The environment is its first host's; see `tpud leases --json`." } else { "" };
+    let whose = match lease.ranks.len() {
+        1 => String::new(),
+        _ => format!(" The environment is its first host's; `tpud leases {} --json` has the others'.", lease.id),
+    };
     output::note(&format!("lease {}: {}. {}{whose}", lease.id, render::place(&lease.chips), scope(&lease)));
     let variables = lease.env.iter().chain(lease.ranks.first().into_iter().flat_map(|rank| &rank.env));
     let variables = variables.map(|(name, value)| (name.as_str(), value));

@@ -13,7 +13,8 @@ pub struct Arguments {
     /// Replaces the daemon's certificate
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     host: Vec<String>,
-    /// A user, and a role of reader, user (the default) or admin. Repeatable. A known user's old credentials are replaced
+    /// A user, and a role of reader, user (the default) or admin. Repeatable. A known user's old credentials are
+    /// replaced, and jobs that hold leases with them lose those when the daemon reloads
     #[arg(long, value_name = "NAME[:ROLE]", value_delimiter = ',', required_unless_present = "host")]
     user: Vec<NewUser>,
 }

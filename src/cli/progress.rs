@@ -22,7 +22,7 @@ pub struct Progress<'a> {
     client: &'a Client,
     queue_position: i32,
     notice: Option<v1::EndCause>,
-    is_disconnected: bool,
+    pub is_disconnected: bool,
 }
 
 impl<'a> Progress<'a> {

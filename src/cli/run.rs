@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::bail;
+use futures_util::future::OptionFuture;
 
 use super::{
     arguments::{self, FOR_EVER, duration},
@@ -35,7 +36,8 @@ pub struct Arguments {
     /// Start the command once for each chip, linked as torch_xla needs, with RANK and the like set
     #[arg(long)]
     per_chip: bool,
-    /// The time between TERM and KILL, for what is left when the command or the lease ends
+    /// The time between TERM and KILL, for what is left when the command or the lease ends. A notice of revocation or
+    /// preemption brings TERM at once, and KILL when it runs out
     #[arg(long, value_name = "TIME", default_value = "10s")]
     kill_after: Span,
     /// The command and its arguments
@@ -50,16 +52,28 @@ pub fn run(options: &Options, arguments: Arguments) -> anyhow::Result<ExitCode> 
 
 async fn keep(options: &Options, arguments: &Arguments, front: &Front) -> anyhow::Result<ExitStatus> {
     let client = options.connect().await?.client;
-    let (mut guard, mut progress) = (client.hold(arguments.hold_request()), Progress::new(&client));
-    let front_died = front.died();
+    let (mut progress, front_died) = (Progress::new(&client), front.died());
     tokio::pin!(front_died);
-    let lease = tokio::select! {
+    let wait_for_chips = async {
+        loop {
+            let mut guard = client.hold(arguments.hold_request());
+            let lease = progress.until_granted(&mut guard).await?;
+            if !front.is_stopped() {
+                return anyhow::Ok((guard, lease));
+            }
+            // Its turn has come while it is suspended, and the chips must not idle until `fg`.
+            progress::let_go(guard.finish()).await;
+            front.until_running().await?;
+        }
+    };
+    let (mut guard, lease) = tokio::select! {
         biased;
         () = &mut front_died => bail!("killed while waiting"),
-        granted = progress.until_granted(&mut guard) => granted?,
+        error = front.stop_on_request() => return Err(error.into()),
+        granted = wait_for_chips => granted?,
     };
 
-    let (mut job, failure) = Job::start(arguments.commands(&lease))?;
+    let (mut job, failure) = Job::start(front, arguments.commands(&lease))?;
     failure.inspect(|failure| output::note(&failure.to_string()));
     let grace = arguments.kill_after.0;
     let status = tokio::select! {
@@ -68,20 +82,37 @@ async fn keep(options: &Options, arguments: &Arguments, front: &Front) -> anyhow
         () = front_died => ExitStatus::default(),
     };
 
+    // A daemon that is away finds out by itself that this process has gone.
+    let can_tell = !progress.is_disconnected;
     if job.has_processes() {
-        if !job.is_terminating() {
-            job.terminate(grace);
-        }
         // The chips drain until this process exits.
-        tokio::join!(progress::let_go(guard.release()), job.ended());
-    } else {
+        tokio::join!(
+            OptionFuture::from(can_tell.then(|| progress::let_go(guard.release()))),
+            clear_up(&mut job, grace)
+        );
+    } else if can_tell {
         progress::let_go(guard.finish()).await;
     }
     Ok(status)
 }
 
+async fn clear_up(job: &mut Job<'_>, grace: Duration) {
+    if !job.is_terminating() {
+        job.terminate(grace);
+    }
+    if tokio::time::timeout(Duration::from_secs(1), job.ended()).await.is_err() {
+        output::note("waiting for what the job has left running to end (see --kill-after)");
+        job.ended().await;
+    }
+}
+
 /// Ends the job when its lease ends, or is about to.
-async fn supervise(job: &mut Job, guard: &mut LeaseGuard, progress: &mut Progress<'_>, grace: Duration) -> ExitStatus {
+async fn supervise(
+    job: &mut Job<'_>,
+    guard: &mut LeaseGuard,
+    progress: &mut Progress<'_>,
+    grace: Duration,
+) -> ExitStatus {
     loop {
         let update = tokio::select! {
             status = job.outcome() => return status,

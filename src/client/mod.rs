@@ -40,7 +40,7 @@ use crate::{
             lease_service_client::LeaseServiceClient, topology_service_client::TopologyServiceClient,
         },
     },
-    host::environment::is_device_variable,
+    host::{environment::is_device_variable, process},
     secret,
 };
 
@@ -121,6 +121,10 @@ impl Client {
         }
         if matches!(self.address, Address::Tcp(_)) && request.linger.or(request.ttl).is_none() {
             request.linger = Some(api::duration(TCP_LINGER));
+        }
+        if matches!(self.address, Address::Tcp(_)) && request.local_job {
+            let us = process::identify(std::process::id());
+            request.process = us.map(|us| v1::Process { pid: us.pid, start_ticks: us.start_ticks });
         }
         LeaseGuard::start(self.clone(), request)
     }

@@ -117,6 +117,11 @@ pub struct Config {
     #[arg(long, env = "TPUD_CHIPS_PER_USER", value_name = "N", help_heading = "Leasing")]
     chips_per_user: Option<usize>,
 
+    /// Who, besides admins, may run programs on hosted leases; `*` for every identified user
+    #[arg(long, env = "TPUD_COMPUTE_USERS", value_name = "NAMES", value_delimiter = ',', help_heading = "Leasing")]
+    #[serde_as(as = "OneOrMany<_>")]
+    pub compute_users: Vec<String>,
+
     #[arg(skip)]
     pub limits: Limits,
 }
@@ -176,6 +181,7 @@ impl Config {
             state_dir: self.state_dir.or(file.state_dir),
             notice: self.notice.or(file.notice),
             chips_per_user: self.chips_per_user.or(file.chips_per_user),
+            compute_users: either(self.compute_users, file.compute_users),
             limits: file.limits,
         }
     }

@@ -38,7 +38,7 @@ impl Leasing {
         let (registry, platform) = discovery.platforms()?;
         let (store, records) = folder.load(platform.clone())?;
         let boot_id: Arc<str> = host::boot_id().context("cannot read the boot id; is /proc mounted?")?.into();
-        let hosted = HostedLeases::new(platform.clone(), config.library_timeout());
+        let hosted = HostedLeases::new(platform.clone(), config.library_timeout(), config.limits.hosted_mib_per_chip)?;
         let local_host = LocalHost {
             first_slot: platform.topology.local_host().slots.start,
             watch: ChipWatch::start(discovery.subjects(&platform)?).await,

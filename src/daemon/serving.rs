@@ -45,6 +45,7 @@ impl Serving {
             hosted: leasing.hosted.clone(),
             discovery: discovery.clone(),
             limits: config.limits.clone(),
+            compute_users: config.compute_users.clone(),
             boot_id: leasing.boot_id.clone(),
             stop: stop.clone(),
         })?;

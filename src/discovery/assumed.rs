@@ -5,7 +5,7 @@ use crate::{
     host::{description::Description, pci::Board},
     platform::LAYOUT,
     text,
-    topology::{Generation, Layout, LocalDevice, Shape, Slice},
+    topology::{CoreType, Generation, Layout, Shape, Slice},
 };
 
 pub fn layout(board: &Board, told: &Description) -> Layout {
@@ -19,9 +19,10 @@ pub fn layout(board: &Board, told: &Description) -> Layout {
             slice.layout(worker_id)
         }
         None => {
-            let devices =
-                (0..board.chip_count() as i32).map(|id| LocalDevice { id, hardware_id: None, unusable: None });
-            Layout::flat("TPU".to_owned(), devices.collect())
+            // Chips newer than this program are taken to be one host, with one device on each.
+            let mut like = alone(Generation::V6e, board.chip_count()).layout(0);
+            like.cores.retain(|&core_type, _| core_type == CoreType::TensorCore);
+            Layout { kind: "TPU".to_owned(), version: None, ..like }
         }
     };
     layout.assumed.push(LAYOUT.to_owned());
@@ -60,6 +61,9 @@ fn described(generation: Generation, chips_on_bus: usize, told: &Description) ->
     let hosts = (slice.chip_bounds.divided_by(host_shape))
         .ok_or_else(|| error!(INVALID_ARGUMENT, "hosts of {host_shape} chips do not make up {}", slice.chip_bounds))?;
 
+    if told.worker_id.is_none() && hosts.volume() > 1 {
+        tracing::warn!("no worker id is given (TPU_WORKER_ID), so this is taken to be host 0 of {}", hosts.volume());
+    }
     let written = told.worker_id.as_deref().unwrap_or("0");
     match written.parse() {
         Ok(worker_id) if worker_id < hosts.volume() => Ok((Slice { host_shape, ..slice }, worker_id)),

@@ -3,13 +3,16 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
+use procfs::{Current, Meminfo};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
-use tonic::transport::Channel;
 
-use super::supervisor::{self, DriverProcess, Fault};
+use super::{
+    Link,
+    supervisor::{self, DriverProcess, Fault},
+};
 use crate::{
-    api::driver::{OpenRequest, driver_service_client::DriverServiceClient, open_request},
-    error::Result,
+    api::driver::{Open, call::Kind, open},
+    error::{Result, error},
     host::environment::{JobEnvironment, Split},
     lease::{Event, Lease, LeaseId},
     platform::Platform,
@@ -18,27 +21,36 @@ use crate::{
 struct Running {
     stop: CancellationToken,
     /// Set once its devices are open.
-    channel: Option<Channel>,
+    link: Option<Arc<Link>>,
 }
 
 pub struct HostedLeases {
     platform: Arc<Platform>,
     open_deadline: Duration,
+    memory_per_chip: u64,
     running: Mutex<HashMap<LeaseId, Running>>,
     stop_all: CancellationToken,
     tasks: TaskTracker,
 }
 
 impl HostedLeases {
-    pub fn new(platform: Arc<Platform>, open_deadline: Duration) -> Arc<Self> {
+    pub fn new(
+        platform: Arc<Platform>,
+        open_deadline: Duration,
+        mib_per_chip: Option<u64>,
+    ) -> anyhow::Result<Arc<Self>> {
+        let memory_per_chip = match mib_per_chip {
+            Some(mib) => mib.saturating_mul(1 << 20),
+            None => Meminfo::current()?.mem_total / 2 / platform.topology.chips_per_host().max(1) as u64,
+        };
         let (running, stop_all, tasks) = Default::default();
-        Arc::new(Self { platform, open_deadline, running, stop_all, tasks })
+        Ok(Arc::new(Self { platform, open_deadline, memory_per_chip, running, stop_all, tasks }))
     }
 
     /// Starts a lease's driver process. Reports `Opened` if that works, and always, in the end, `Vacated`.
     pub fn start(self: &Arc<Self>, lease: Arc<Lease>, report: impl Fn(Event) + Send + Sync + 'static) {
         let (this, stop) = (self.clone(), self.stop_all.child_token());
-        self.running.lock().insert(lease.id, Running { stop: stop.clone(), channel: None });
+        self.running.lock().insert(lease.id, Running { stop: stop.clone(), link: None });
         self.tasks.spawn(async move {
             let error = this.supervise(&lease, &stop, || report(Event::Opened(lease.id))).await.err();
             this.running.lock().remove(&lease.id);
@@ -59,39 +71,45 @@ impl HostedLeases {
         self.tasks.wait().await;
     }
 
-    pub fn channel(&self, id: LeaseId) -> Option<Channel> {
-        self.running.lock().get(&id)?.channel.clone()
+    pub fn link(&self, id: LeaseId) -> Option<Arc<Link>> {
+        self.running.lock().get(&id)?.link.clone()
     }
 
     async fn supervise(&self, lease: &Lease, stop: &CancellationToken, opened: impl FnOnce()) -> Result<()> {
         let request = self.open_request(lease)?;
         let mut process =
             DriverProcess::start(&JobEnvironment::new(&self.platform, &lease.chips, Split::ByHost).shared)?;
+        let link = Link::new(process.control.clone());
         let life = async {
-            let mut client = DriverServiceClient::new(process.channel.clone());
-            if let Err(fault) = supervisor::call(self.open_deadline, client.open(request)).await {
+            if let Err(fault) = process.call(Kind::Open(request), self.open_deadline).await {
                 return fault;
             }
-            self.running.lock().entry(lease.id).and_modify(|running| running.channel = Some(process.channel.clone()));
+            self.running.lock().entry(lease.id).and_modify(|running| running.link = Some(link.clone()));
             opened();
             process.exited().await;
             Fault::Died
         };
-        match stop.run_until_cancelled(life).await {
-            Some(fault) => return Err(process.explain(fault).await),
-            None => process.stop().await,
-        }
-        Ok(())
+        let outcome = match stop.run_until_cancelled(life).await {
+            Some(fault) => Err(process.explain(fault).await),
+            None => {
+                process.stop().await;
+                Ok(())
+            }
+        };
+        let why = outcome.as_ref().err().map(|error| format!(": {error}")).unwrap_or_default();
+        link.fate.set(error!(ABORTED, "lease {} has ended{why}", lease.id)).expect("only we set it");
+        outcome
     }
 
-    fn open_request(&self, lease: &Lease) -> Result<OpenRequest> {
+    fn open_request(&self, lease: &Lease) -> Result<Open> {
         let topology = &self.platform.topology;
         let (cores, host_id) = (topology.tensor_cores(), topology.chip_in(lease.chips[0]).host_id);
-        Ok(OpenRequest {
+        Ok(Open {
             source_json: supervisor::to_json(&self.platform.source)?,
-            container: format!("lease/{}", lease.id),
+            lease_id: lease.id,
+            host_memory_bytes: self.memory_per_chip.saturating_mul(lease.chips.len() as u64),
             devices: (topology.devices_within(cores, host_id, &lease.chips))
-                .map(|device| open_request::Device { id: device.id, host_ordinal: device.ordinal as u32 })
+                .map(|device| open::Device { id: device.id, host_ordinal: device.ordinal as u32 })
                 .collect(),
             devices_on_host: cores.per_host as u32,
         })

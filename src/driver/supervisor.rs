@@ -7,30 +7,28 @@ use std::{
         fd::OwnedFd,
         unix::{net::UnixStream, process::ExitStatusExt},
     },
+    sync::Arc,
     time::Duration,
 };
 
-use hyper_util::rt::TokioIo;
+use bytes::Bytes;
 use nix::sys::signal::Signal;
 use tokio::{
     net::unix::pipe,
     process::{Child, Command},
     time::timeout,
 };
-use tonic::{
-    Response, Status,
-    transport::{Channel, Endpoint},
-};
 
-use super::{SUBCOMMAND, output::Output};
+use super::{
+    SUBCOMMAND,
+    lane::{HEADER_BYTES, Lane},
+    output::Output,
+};
 use crate::{
-    api::{
-        self,
-        driver::{InspectRequest, SurveyRequest, driver_service_client::DriverServiceClient},
-    },
+    api::driver::call::Kind,
     backend::{Source, Survey},
     error::{Error, Result, error},
-    host::environment::{NARROWING_VARIABLES, Variables},
+    host::environment::{NARROWING_VARIABLES, Variables, is_device_variable, is_under_a_lease},
     text,
 };
 
@@ -39,9 +37,8 @@ const STOP_DEADLINE: Duration = Duration::from_secs(3);
 
 pub struct DriverProcess {
     child: Child,
-    socket: UnixStream,
+    pub control: Arc<UnixStream>,
     output: Output,
-    pub channel: Channel,
 }
 
 /// Why a call to a driver process failed.
@@ -54,23 +51,21 @@ pub enum Fault {
 
 /// Whether a library loads, and is a device library. It is not started, so no chip is touched.
 pub async fn inspect(source: &Source, deadline: Duration) -> Result<()> {
-    let process = DriverProcess::start(&Variables::new())?;
-    let mut client = DriverServiceClient::new(process.channel.clone());
-    if let Err(fault) = call(deadline, client.inspect(InspectRequest { source_json: to_json(source)? })).await {
-        return Err(process.explain(fault).await);
-    }
-    process.stop().await;
-    Ok(())
+    ask_once(Kind::InspectJson(to_json(source)?), &Variables::new(), deadline).await.map(drop)
 }
 
-/// Loads a library in a process that is gone again when this returns.
 pub async fn survey(source: &Source, variables: &Variables, deadline: Duration) -> Result<Survey> {
+    let json = ask_once(Kind::SurveyJson(to_json(source)?), variables, deadline).await?;
+    serde_json::from_slice(&json).map_err(|cause| error!(INTERNAL, "unreadable survey: {cause}"))
+}
+
+/// The process is gone again when this returns.
+async fn ask_once(kind: Kind, variables: &Variables, deadline: Duration) -> Result<Bytes> {
     let process = DriverProcess::start(variables)?;
-    let mut client = DriverServiceClient::new(process.channel.clone()).max_decoding_message_size(usize::MAX);
-    match call(deadline, client.survey(SurveyRequest { source_json: to_json(source)? })).await {
+    match process.call(kind, deadline).await {
         Ok(reply) => {
             process.stop().await;
-            serde_json::from_slice(&reply.survey_json).map_err(|cause| error!(INTERNAL, "unreadable survey: {cause}"))
+            Ok(reply)
         }
         Err(fault) => Err(process.explain(fault).await),
     }
@@ -80,18 +75,10 @@ pub fn to_json(source: &Source) -> Result<Vec<u8>> {
     serde_json::to_vec(source).map_err(|cause| error!(INVALID_ARGUMENT, "{cause}"))
 }
 
-pub async fn call<T>(deadline: Duration, call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T, Fault> {
-    match timeout(deadline, call).await {
-        Ok(Ok(reply)) => Ok(reply.into_inner()),
-        Ok(Err(status)) if api::is_broken_connection(&status) => Err(Fault::Died),
-        Ok(Err(status)) => Err(Fault::Refused(status.into())),
-        Err(_) => Err(Fault::Hung(deadline)),
-    }
-}
-
 fn is_the_daemons_own(variable: &str) -> bool {
     ["TPUD_", "WATCHDOG_", "NOTIFY_SOCKET", "CREDENTIALS_DIRECTORY"].iter().any(|start| variable.starts_with(start))
         || NARROWING_VARIABLES.contains(&variable)
+        || (is_under_a_lease() && is_device_variable(variable, ""))
 }
 
 impl DriverProcess {
@@ -120,14 +107,20 @@ impl DriverProcess {
             .kill_on_drop(true)
             .spawn()?;
         let output = Output::follow(pipe::Receiver::from_owned_fd(output.into())?, child.id());
+        Ok(Self { child, control: Arc::new(socket), output })
+    }
 
-        socket.set_nonblocking(true)?;
-        let mut unused = Some(tokio::net::UnixStream::from_std(socket.try_clone()?)?);
-        let connect_once = tower::service_fn(move |_| {
-            std::future::ready(unused.take().map(TokioIo::new).ok_or(io::Error::from(io::ErrorKind::BrokenPipe)))
-        });
-        let channel = Endpoint::from_static("http://driver").connect_with_connector_lazy(connect_once);
-        Ok(Self { child, socket, output, channel })
+    pub async fn call(&self, kind: Kind, deadline: Duration) -> Result<Bytes, Fault> {
+        let exchange = async {
+            let mut lane = Lane::open(&self.control)?;
+            lane.send(kind).await?;
+            lane.receive().await
+        };
+        match timeout(deadline, exchange).await {
+            Ok(Ok(reply)) => reply.map(|frame| frame.slice(HEADER_BYTES..)).map_err(Fault::Refused),
+            Ok(Err(_)) => Err(Fault::Died),
+            Err(_) => Err(Fault::Hung(deadline)),
+        }
     }
 
     pub async fn exited(&mut self) {
@@ -142,7 +135,7 @@ impl DriverProcess {
 
     async fn end(&mut self, patience: Duration) {
         // Either fails only if the process has already gone.
-        let _ = self.socket.shutdown(Shutdown::Both);
+        let _ = self.control.shutdown(Shutdown::Both);
         if timeout(patience, self.child.wait()).await.is_err() {
             let _ = self.child.kill().await;
         }

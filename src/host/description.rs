@@ -4,7 +4,8 @@ use std::{collections::HashMap, env, fs, path::Path};
 
 use serde::{Deserialize, Serialize};
 
-use super::metadata::Metadata;
+use super::{environment::is_under_a_lease, metadata::Metadata};
+use crate::topology::Slice;
 
 /// Each part is as it was written, from the first source that has it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -20,7 +21,7 @@ impl Description {
     /// May block for as long as the metadata server is given.
     pub fn read(sysroot: &Path) -> Self {
         let file = fs::read(sysroot.join("etc/tpu/tpu-env")).unwrap_or_default();
-        let mut known = Self::from(|key| env::var(format!("TPU_{key}")).ok());
+        let mut known = Self::from(|key| env::var(format!("TPU_{key}")).ok().filter(|_| !is_under_a_lease()));
         known = known.or(Self::from_tpu_env(&String::from_utf8_lossy(&file)));
         let is_complete = known.accelerator_type.is_some() && known.shape.is_some() && known.worker_id.is_some();
         let Some(metadata) = Metadata::if_allowed(sysroot).filter(|_| !is_complete) else { return known };
@@ -56,12 +57,8 @@ impl Description {
 
     fn or(self, mut other: Self) -> Self {
         // A shape belongs to the type that it was given with.
-        if self
-            .accelerator_type
-            .iter()
-            .zip(&other.accelerator_type)
-            .any(|(ours, theirs)| !ours.eq_ignore_ascii_case(theirs))
-        {
+        let named = |it: &Self| it.accelerator_type.as_ref()?.parse::<Slice>().ok();
+        if named(&self).zip(named(&other)).is_some_and(|(ours, theirs)| ours != theirs) {
             other = Self::default();
         }
         Self {

@@ -50,6 +50,11 @@ pub fn is_device_variable(name: &str, value: &str) -> bool {
         && value.chars().all(|c| c.is_ascii_alphanumeric() || ",.:-_[]".contains(c))
 }
 
+/// Whether this process's own device variables are a lease's, and so describe that and not the host.
+pub fn is_under_a_lease() -> bool {
+    std::env::var_os("TPUD_LEASE").is_some()
+}
+
 /// How a job divides its chips among its processes.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Split {

@@ -16,6 +16,10 @@ pub fn stat(pid: u32) -> Option<Stat> {
     procfs::process::Process::new(pid.try_into().ok()?).ok()?.stat().ok()
 }
 
+pub fn identify(pid: u32) -> Option<Process> {
+    stat(pid).as_ref().map(Process::from)
+}
+
 impl From<&Stat> for Process {
     fn from(stat: &Stat) -> Self {
         Self { pid: stat.pid as u32, start_ticks: stat.starttime }

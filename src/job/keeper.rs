@@ -10,29 +10,17 @@ use std::{
 use nix::{
     sys::{
         prctl,
-        signal::{SigmaskHow, Signal, kill},
-        signalfd::{SfdFlags, SignalFd},
+        signal::{Signal, kill},
     },
-    unistd::{Pid, setpgid},
+    unistd::{Pid, setsid},
 };
+use rustix::process::WaitOptions;
 use tokio::time::{Instant, sleep_until};
 
-use super::{Front, passed_on, tree};
-use crate::host::readiness::Readiness;
+use super::{Front, link::Signals, passed_on, tree};
 
 /// Between rounds of SIGKILL, for a tree that is still growing or that we may not signal.
 const KILL_AGAIN_AFTER: Duration = Duration::from_millis(500);
-
-impl Front {
-    /// Returns when the front has been killed.
-    pub async fn died(&self) {
-        match Readiness::of(&self.lifeline) {
-            Ok(lifeline) => lifeline.next().await,
-            // With no way to tell, the lease still ends with the job.
-            Err(_) => std::future::pending().await,
-        }
-    }
-}
 
 /// A command that could not be started.
 #[derive(Debug, thiserror::Error)]
@@ -49,9 +37,9 @@ impl StartError {
     }
 }
 
-pub struct Job {
-    signals: SignalFd,
-    signalled: Readiness,
+pub struct Job<'a> {
+    front: &'a Front,
+    signals: Signals,
     /// The commands that have not exited.
     running: Vec<Pid>,
     /// That of the first command to fail or, if none does, of the last to succeed.
@@ -59,33 +47,25 @@ pub struct Job {
     kill_at: Option<Instant>,
 }
 
-impl Job {
+impl<'a> Job<'a> {
     /// If one command cannot be started the job is already over, and the error comes with it.
-    pub fn start(commands: Vec<Command>) -> io::Result<(Self, Option<StartError>)> {
-        let mut awaited = passed_on();
-        // Blocking SIGTTOU lets us write to the terminal from outside its foreground group.
-        awaited.extend([Signal::SIGCHLD, Signal::SIGTTOU]);
-        let inherited_mask = awaited.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-        let signals = SignalFd::with_flags(&awaited, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-        let signalled = Readiness::of(&signals)?;
+    pub fn start(front: &'a Front, commands: Vec<Command>) -> io::Result<(Self, Option<StartError>)> {
+        let signals = Signals::new(passed_on() | Signal::SIGCHLD | Signal::SIGTTIN | Signal::SIGTTOU)?;
         prctl::set_child_subreaper(true)?;
-        let group = nix::unistd::getpgrp();
-        setpgid(Pid::this(), Pid::this())?;
-
-        let mut job = Self { signals, signalled, running: Vec::new(), status: None, kill_at: None };
-        for mut command in commands {
-            // SAFETY: setting the signal mask is async-signal-safe.
-            unsafe { command.pre_exec(move || Ok(inherited_mask.thread_set_mask()?)) };
-            match command.process_group(group.as_raw()).spawn() {
-                Ok(child) => job.running.push(Pid::from_raw(child.id() as i32)),
-                Err(cause) => {
-                    let error = StartError { program: command.get_program().display().to_string(), cause };
-                    job.status = Some(error.status());
-                    return Ok((job, Some(error)));
-                }
-            }
-        }
-        Ok((job, None))
+        let (mut running, mask) = (Vec::new(), front.inherited_mask);
+        // A command must not run on without a lease if both the front and the keeper are killed.
+        let prepare = move || Ok(prctl::set_pdeathsig(Signal::SIGKILL).and_then(|()| mask.thread_set_mask())?);
+        let started = commands.into_iter().try_for_each(|mut command| {
+            // SAFETY: both calls are async-signal-safe.
+            let spawned = unsafe { command.pre_exec(prepare) }.spawn();
+            let program = command.get_program().display().to_string();
+            spawned
+                .map(|child| running.push(Pid::from_raw(child.id() as i32)))
+                .map_err(|cause| StartError { program, cause })
+        });
+        setsid()?;
+        let failure = started.err();
+        Ok((Self { front, signals, running, status: failure.as_ref().map(StartError::status), kill_at: None }, failure))
     }
 
     /// Passes signals on until every command has succeeded or one has failed. Safe to cancel and call again.
@@ -130,21 +110,23 @@ impl Job {
     async fn attend(&mut self) {
         let kill_at = self.kill_at;
         tokio::select! {
-            () = self.signalled.next() => {}
+            signal = self.signals.next() => {
+                for &pid in self.running.iter().filter(|_| passed_on().contains(signal)) {
+                    // Until it is reaped the pid is our child's, which may have become another user's.
+                    let _ = kill(pid, signal);
+                }
+            }
             () = async { sleep_until(kill_at.unwrap_or_else(Instant::now)).await }, if kill_at.is_some() => {
                 tree::signal_descendants(&[Signal::SIGKILL]);
                 self.kill_at = Some(Instant::now() + KILL_AGAIN_AFTER);
             }
         }
-        while let Ok(Some(received)) = self.signals.read_signal() {
-            let signal = Signal::try_from(received.ssi_signo as i32).ok().filter(|&it| passed_on().contains(it));
-            for (&pid, signal) in self.running.iter().zip(signal.into_iter().cycle()) {
-                // Until it is reaped the pid is our child's, which may have become another user's.
-                let _ = kill(pid, signal);
+        for (pid, status) in tree::reap(WaitOptions::UNTRACED | WaitOptions::CONTINUED) {
+            if !self.running.contains(&pid) {
+                continue;
             }
-        }
-        for (pid, status) in tree::reap() {
-            if self.running.contains(&pid) {
+            self.front.mirror(status.stopped_signal().is_some());
+            if status.stopped_signal().is_none() && !status.continued() {
                 self.running.retain(|&other| other != pid);
                 self.status = self.status.filter(|earlier| !earlier.success()).or(Some(status));
             }

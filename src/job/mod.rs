@@ -6,22 +6,26 @@
 //!
 //! The *front* is the process that the shell knows. It passes signals on and ends as the command ended. The *keeper*
 //! holds the lease, and adopts every orphan of the job, so that none can leave by `setsid`. The command is in the
-//! front's process group, so the terminal treats it as if it had been typed; the keeper is in one of its own, so that
-//! neither Ctrl-Z nor a SIGKILL for the group reaches it.
+//! front's process group, so the terminal treats it as if it had been typed; the keeper moves to a session of its
+//! own, so that neither Ctrl-Z nor a SIGKILL for the group reaches it.
 
 #[allow(unsafe_code)]
 mod front;
 #[allow(unsafe_code)]
 mod keeper;
+mod link;
 mod tree;
+#[allow(unsafe_code)]
+mod witness;
 
 use std::{
     os::unix::process::ExitStatusExt,
     process::{ExitCode, ExitStatus},
 };
 
-pub use front::{Front, fork_keeper};
+pub use front::fork_keeper;
 pub use keeper::Job;
+pub use link::Front;
 use nix::sys::{
     prctl,
     signal::{SigSet, Signal},

@@ -13,9 +13,9 @@ pub fn has_children() -> bool {
     waitid(WaitId::All, WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT).is_ok()
 }
 
-/// The children that have exited.
-pub fn reap() -> impl Iterator<Item = (Pid, ExitStatus)> {
-    std::iter::from_fn(|| wait(WaitOptions::NOHANG).ok().flatten())
+/// The children that have exited, or have done what `also` asks about.
+pub fn reap(also: WaitOptions) -> impl Iterator<Item = (Pid, ExitStatus)> {
+    std::iter::from_fn(move || wait(WaitOptions::NOHANG | also).ok().flatten())
         .map(|(pid, status)| (Pid::from_raw(pid.as_raw_nonzero().get()), ExitStatus::from_raw(status.as_raw())))
 }
 

@@ -63,6 +63,11 @@ impl Platform {
         matches!(self.source, Source::Simulator { .. })
     }
 
+    /// A library that has not been heard from yet is most likely a current one.
+    pub fn can_compute(&self) -> bool {
+        matches!(&self.source, Source::Library(library) if self.abi.or(library.abi) != Some(Abi::Legacy))
+    }
+
     /// The chips that this daemon may lease.
     pub fn reach(&self) -> Range<Slot> {
         if self.plays_every_host { 0..self.topology.chips().len() } else { self.topology.local_host().slots.clone() }

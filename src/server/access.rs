@@ -56,6 +56,21 @@ impl Caller {
         }
     }
 
+    /// Running a program is running code on the host.
+    pub fn check_may_compute(&self, allowed: &[String]) -> Result<()> {
+        self.require(Role::User, "running programs")?;
+        if self.is_anonymous() {
+            fail!(
+                PERMISSION_DENIED,
+                "running programs needs an identity; use the Unix socket, or TLS with credentials"
+            );
+        }
+        if self.role < Role::Admin && !allowed.iter().any(|name| ["*", &self.name].contains(&name.trim())) {
+            fail!(PERMISSION_DENIED, "{} may not run programs; an admin can allow it with --compute-users", self.name);
+        }
+        Ok(())
+    }
+
     /// Whether this caller may keep, use or end a lease. A wrong secret is refused whoever sends it, since it
     /// means that they have another lease in mind.
     pub fn check_holds(&self, lease: &Lease, secret: &str) -> Result<()> {

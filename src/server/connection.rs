@@ -17,13 +17,13 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use super::{
     Caller, Limits,
     gate::{Gate, Peer},
-    limits::{Permit, Quota},
     listen::UnixSocket,
 };
 use crate::{
     credentials::{Credentials, Proof, Role},
     host,
     metrics::Metrics,
+    quota::{Permit, Quota},
 };
 
 /// How long a TLS peer has to shake hands, and then to show who it is.

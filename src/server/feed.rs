@@ -89,7 +89,7 @@ impl Feed {
                 Ok(_) | Err(RecvError::Lagged(_)) => continue,
                 Err(RecvError::Closed) => return,
             };
-            let encoded = prepared::encode(&self.message(&next, Some(&last)));
+            let encoded = api::frame(&self.message(&next, Some(&last)));
             let change = Change { from: last.revision(), to: next.revision(), encoded };
             if self.changes.lock().take_if(|changes| changes.send(change).is_err()).is_some() {
                 return;

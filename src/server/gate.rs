@@ -11,15 +11,12 @@ use tokio::sync::watch;
 use tonic::{Status, body::Body, service::Routes};
 use tower::ServiceExt;
 
-use super::{
-    Caller, Limits,
-    limits::{Permit, Quota},
-    prepared,
-};
+use super::{Caller, Limits, prepared};
 use crate::{
     credentials::{Credentials, Digest, Proof, Role},
     error::{Result, error, fail},
     metrics::Metrics,
+    quota::{Permit, Quota},
 };
 
 /// Smaller replies are covered by the limit on calls.

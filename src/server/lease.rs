@@ -16,7 +16,7 @@ use crate::{
     credentials::Role,
     error::{Result, error, fail},
     host::{environment::Split, process},
-    lease::{self, Event, Lease, Phase, Scope, Secret},
+    lease::{self, Event, Lease, Phase, Process, Scope, Secret},
     secret, text,
 };
 
@@ -31,7 +31,10 @@ pub struct Service(pub Arc<Shared>);
 impl Shared {
     /// A live lease that the caller may act on.
     pub(super) fn held_lease<T>(&self, request: &Request<T>, id: &str, secret: &str) -> Result<Arc<Lease>> {
-        let caller = Caller::of(request, Role::User)?;
+        self.lease_held_by(&Caller::of(request, Role::User)?, id, secret)
+    }
+
+    pub(super) fn lease_held_by(&self, caller: &Caller, id: &str, secret: &str) -> Result<Arc<Lease>> {
         let lease = self.coordinator.snapshot().live_lease(request::lease_id(id)?)?.clone();
         caller.check_holds(&lease, secret)?;
         Ok(lease)
@@ -82,6 +85,11 @@ impl Service {
                 text::count(per_host, "chip")
             );
         }
+        let claimed = asked.process.map(|v1::Process { pid, start_ticks }| Process { pid, start_ticks });
+        let job = match caller.pid.filter(|_| asked.local_job) {
+            Some(pid) => process::identify(pid),
+            None => claimed.filter(|claimed| asked.local_job && process::identify(claimed.pid) == Some(*claimed)),
+        };
         let request = lease::Request {
             caller: caller.name,
             owner,
@@ -92,7 +100,7 @@ impl Service {
             scope,
             hosted: asked.hosted,
             preemptible: asked.preemptible,
-            job: caller.pid.filter(|_| asked.local_job).and_then(process::stat).map(|stat| (&stat).into()),
+            job,
         };
         let boot_id = caller.is_on_this_host.then(|| self.0.boot_id.clone());
         Ok(Event::Acquire { request: Arc::new(request), wait, secret: Secret::new(&secret::generate()), boot_id })

@@ -44,6 +44,8 @@ pub struct Shared {
     pub hosted: Arc<HostedLeases>,
     pub discovery: Arc<Discovery>,
     pub limits: Limits,
+    /// Who may run programs, besides admins.
+    pub compute_users: Vec<String>,
     pub boot_id: Arc<str>,
     pub stop: CancellationToken,
 }
@@ -74,10 +76,9 @@ pub fn routes(shared: Shared) -> anyhow::Result<(Routes, HealthReporter)> {
         topology_service_server::TopologyServiceServer::new(topology::Service::new(shared.clone())),
         lease_service_server::LeaseServiceServer::new(lease::Service(shared.clone())),
         inventory_service_server::InventoryServiceServer::new(inventory::Service::new(shared.clone())),
-        context_service_server::ContextServiceServer::new(context::Service(shared)),
         health,
         reflection().build_v1()?,
         reflection().build_v1alpha()?,
     ];
-    Ok((routes, reporter))
+    Ok((routes.add_service(context::Server::new(shared)), reporter))
 }

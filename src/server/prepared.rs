@@ -5,7 +5,7 @@
 
 use std::{convert::Infallible, sync::Arc};
 
-use bytes::{BufMut, Bytes};
+use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
 use http_body::Frame;
 use http_body_util::StreamBody;
@@ -13,20 +13,13 @@ use parking_lot::Mutex;
 use prost::Message;
 use tonic::{Response, Status, body::Body};
 
+use crate::api;
+
 /// Extensions must be `Clone`, and bodies are not.
 #[derive(Clone)]
 struct Attached(Arc<Mutex<Body>>);
 
-/// A message as gRPC frames it: not compressed, then its length.
-pub fn encode(message: &impl Message) -> Bytes {
-    let length = message.encoded_len();
-    let mut frame = Vec::with_capacity(5 + length);
-    frame.put_u8(0);
-    frame.put_u32(length as u32);
-    message.encode(&mut frame).expect("a vector has room for anything");
-    frame.into()
-}
-
+/// `encoded` is a whole frame, as from [`api::frame`].
 pub fn unary<T: Default>(encoded: Bytes) -> Response<T> {
     streaming(T::default(), stream::iter([Ok(encoded), Err(Status::ok(""))]))
 }
@@ -63,6 +56,6 @@ impl Latest {
     pub fn at_least<M: Message>(&self, revision: u64, make: impl FnOnce() -> M) -> (u64, Bytes) {
         let mut latest = self.0.lock();
         latest.take_if(|(have, _)| *have < revision);
-        latest.get_or_insert_with(|| (revision, encode(&make()))).clone()
+        latest.get_or_insert_with(|| (revision, api::frame(&make()))).clone()
     }
 }

@@ -9,7 +9,7 @@ use tonic::{Request, Response};
 use super::{Caller, Shared, prepared};
 use crate::{
     api::{
-        Reply, request,
+        self, Reply, request,
         topology::{self as view, coordinates, core_type, number, position},
         v1::{
             self, get_device_request, get_host_request, get_platform_request, topology_service_server::TopologyService,
@@ -125,7 +125,7 @@ impl TopologyService for Service {
         if let Some(known) = encoded.get(&key) {
             return Ok(prepared::unary(known.clone()));
         }
-        let fresh = prepared::encode(&view::whole(platform, core_type)?);
+        let fresh = api::frame(&view::whole(platform, core_type)?);
         encoded.insert(key, fresh.clone());
         Ok(prepared::unary(fresh))
     }
@@ -229,7 +229,7 @@ impl TopologyService for Service {
     async fn export_topology(&self, request: Request<v1::ExportTopologyRequest>) -> Reply<v1::ExportTopologyResponse> {
         let platform = self.platform(&request.get_ref().platform)?;
         Ok(Response::new(v1::ExportTopologyResponse {
-            topology_proto: view::for_tensorflow(&platform.topology)?,
+            topology_proto: view::for_tensorflow(&platform.topology)?.into(),
             simulated: Some(platform.is_simulated()),
             assumed: platform.topology.assumed.clone(),
         }))

@@ -64,6 +64,9 @@ async fn the_environment_comes_before_the_file_and_the_file_before_metadata() {
     launch.write("root/etc/tpu/tpu-env", "ACCELERATOR_TYPE: 'v4-32'\r\nTOPOLOGY: \"2x2x4\"\r\nWORKER_ID: '1'\r\n");
     assert_eq!(served(&launch).await, ("v4-32".into(), false));
     assert_eq!(served(&launch.clone().env("TPU_ACCELERATOR_TYPE", "v4-16")).await, ("v4-16".into(), true));
+    let under_a_lease = launch.clone().env("TPU_ACCELERATOR_TYPE", "v4-8").env("TPUD_LEASE", "1");
+    assert_eq!(served(&under_a_lease).await, ("v4-32".into(), false));
+    assert_eq!(served(&launch.clone().env("TPU_ACCELERATOR_TYPE", "V4_32")).await, ("v4-32".into(), false));
     assert_eq!(served(&launch.env("TPU_ACCELERATOR_TYPE", "v6e-16")).await, ("v4-8".into(), true), "PCI is believed");
 }
 
@@ -87,10 +90,11 @@ async fn a_host_that_lacks_a_chip_leases_the_others() {
 }
 
 #[tokio::test]
-async fn chips_newer_than_tpud_are_leased_as_a_row() {
+async fn chips_newer_than_tpud_are_still_shared() {
     let daemon = Launch::new("").with_board("tpu8i", 4).start().await;
-    assert!(daemon.topology().await.flat);
-    assert_eq!(daemon.acquire(chips(2)).await.env["TPU_VISIBLE_CHIPS"], "0,1");
+    assert_eq!(daemon.topology().await.accelerator_type, "");
+    let env = daemon.acquire(chips(2)).await.env;
+    assert_eq!((&*env["TPU_VISIBLE_CHIPS"], &*env["TPU_CHIPS_PER_PROCESS_BOUNDS"]), ("0,1", "1,2,1"));
 }
 
 /// Worker 0 of a v4-16, which is at z = 1 and whose chips are not numbered by position.

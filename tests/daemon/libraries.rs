@@ -21,8 +21,8 @@ async fn devices(daemon: &Daemon) -> Result<Vec<v1::Device>, tonic::Status> {
 
 #[test]
 fn pjrt_layouts_match_the_plugins_header() {
-    // Ours follow a later version, which has added these at the ends of their structs.
-    let newer = ["peak_allocated_bytes", "peak_allocated_bytes_is_set"];
+    // Ours follow a later version, which has added the first two at the end of their struct. The last is only room.
+    let newer = ["peak_allocated_bytes", "peak_allocated_bytes_is_set", "unset"];
     let mut source = "#include \"pjrt_c_api.h\"\n".to_owned();
     for layout in tpud::backend::pjrt_layouts() {
         let name = layout.name;

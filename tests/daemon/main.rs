@@ -6,6 +6,7 @@
 
 mod access;
 mod command_line;
+mod compute;
 mod crashes;
 mod deploy;
 mod discovery;

@@ -20,6 +20,11 @@ async fn escapee(job: &Running) -> u32 {
     job.prints("escapee").await.split(' ').nth(1).unwrap().parse().unwrap()
 }
 
+fn keeper_of(job: &Running) -> Pid {
+    let is_keeper = |pid: &u32| std::fs::read_to_string(format!("/proc/{pid}/comm")).unwrap() == "tpud-keeper\n";
+    Pid::from_raw(job.children().into_iter().find(is_keeper).unwrap() as i32)
+}
+
 #[tokio::test]
 async fn four_jobs_run_side_by_side_while_a_fifth_waits() {
     let daemon = Daemon::simulate("v4-8").await;
@@ -94,16 +99,65 @@ async fn what_a_command_leaves_behind_is_ended() {
 
 #[tokio::test]
 async fn after_sigkill_the_chips_drain_until_the_whole_tree_has_gone() {
+    for over_tcp in [false, true] {
+        let mut daemon = Daemon::simulate("v4-8").await;
+        let address = if over_tcp { daemon.tcp.clone() } else { daemon.socket.to_string() };
+        let job = daemon.job(&format!("--address {address} --chips 2 --kill-after 1h"), ESCAPEE).await;
+        let escapee = escapee(&job).await;
+        job.signal(Signal::SIGKILL);
+        // The job has not opened its second chip, but it still could.
+        daemon.until_map("~~..").await;
+        daemon.restart(Signal::SIGKILL).await;
+        assert_eq!(daemon.map().await, "~~..");
+        kill(Pid::from_raw(escapee as i32), Signal::SIGKILL).unwrap();
+        daemon.until_map("....").await;
+    }
+}
+
+#[tokio::test]
+async fn the_command_does_not_outlive_the_killing_of_all_our_processes() {
+    let daemon = Daemon::simulate("v4-8").await;
+    let mut job = daemon.job("--chips 1", "echo started; exec sleep 1000").await;
+    let ours = [job.pid].into_iter().chain(job.children()).join(" ");
+    finish(&mut shell(&format!("kill -STOP {ours}; kill -KILL {ours}"))).await;
+    // Its output closes only when the command has gone.
+    assert_eq!(job.finish().await.status.signal(), Some(9));
+}
+
+#[tokio::test]
+async fn a_signal_for_the_process_group_reaches_the_command_once() {
+    let daemon = Daemon::simulate("v4-8").await;
+    let script = "import signal
+awaited = {signal.SIGINT, signal.SIGWINCH}
+signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+print('started', flush=True)
+while True: print('got', signal.sigwait(awaited).name, flush=True)";
+    let mut command = daemon.command("run --chips 1 --");
+    let mut job =
+        Running::start(command.arg(tools::installed("venv/bin/python")).args(["-c", script]).process_group(0));
+    job.prints("started").await;
+    eventually("the keeper has left the group", async || {
+        (nix::unistd::getpgid(Some(keeper_of(&job))) == Ok(keeper_of(&job))).then_some(())
+    })
+    .await;
+    killpg(Pid::from_raw(job.pid as i32), Signal::SIGINT).unwrap();
+    job.prints("got SIGINT").await;
+    // Signals are passed on in the order of their numbers, so a second INT would come before this.
+    job.signal(Signal::SIGWINCH);
+    job.prints("got SIGWINCH").await;
+    job.signal(Signal::SIGTERM);
+    assert_eq!(job.finish().await.stdout, "started\ngot SIGINT\ngot SIGWINCH\n");
+}
+
+#[tokio::test]
+async fn a_job_that_ends_while_the_daemon_is_away_does_not_keep_its_chips() {
     let mut daemon = Daemon::simulate("v4-8").await;
-    let job = daemon.job("--chips 2 --kill-after 1h", ESCAPEE).await;
-    let escapee = escapee(&job).await;
-    job.signal(Signal::SIGKILL);
-    // The job has not opened its second chip, but it still could.
-    daemon.until_map("~~..").await;
-    daemon.restart(Signal::SIGKILL).await;
-    assert_eq!(daemon.map().await, "~~..");
-    kill(Pid::from_raw(escapee as i32), Signal::SIGKILL).unwrap();
-    daemon.until_map("....").await;
+    let mut job = daemon.job("--chips 4", "").await;
+    daemon.stop(Signal::SIGKILL).await;
+    job.logs("the daemon is away").await;
+    job.finish().await.ok();
+    daemon.start_again().await;
+    assert_says(&daemon.gone("1").await, "its job has exited");
 }
 
 #[tokio::test]
@@ -113,9 +167,14 @@ async fn the_tree_ends_whichever_of_our_processes_is_killed() {
         let mut command = daemon.command("run --chips 1 --kill-after 0.1 -- sh -c");
         let mut job = Running::start(command.arg(daemon.launch.expand(ESCAPEE) + "\nsleep 1000").process_group(0));
         let (escapee, pid) = (escapee(&job).await, |pid: u32| Pid::from_raw(pid as i32));
+        let keeper = keeper_of(&job);
+        eventually("the keeper has left the group", async || {
+            (nix::unistd::getpgid(Some(keeper)) == Ok(keeper)).then_some(())
+        })
+        .await;
         match victim {
             "front" => kill(pid(job.pid), Signal::SIGKILL),
-            "keeper" => kill(pid(job.children()[0]), Signal::SIGKILL),
+            "keeper" => kill(keeper_of(&job), Signal::SIGKILL),
             _ => killpg(pid(job.pid), Signal::SIGKILL),
         }
         .unwrap();

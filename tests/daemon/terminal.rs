@@ -73,6 +73,32 @@ async fn ctrl_c_and_ctrl_z_work_on_a_job_as_on_any_command() {
 }
 
 #[tokio::test]
+async fn a_waiter_that_is_suspended_lets_its_turn_pass_and_queues_again() {
+    let daemon = Daemon::simulate("v4-8").await;
+    let (mut terminal, lease) = (Terminal::open(&daemon).await, daemon.acquire(chips(4)).await);
+    terminal.press("tpud run --chips 4 -- expr 6 '*' 7\n", "in the queue").await;
+    terminal.press("\x1a", "ready 148> ").await;
+    assert_eq!(daemon.leases().await.len(), 2, "it keeps its place until then");
+    daemon.release(&lease).await;
+    daemon.until_map("....").await;
+    terminal.press("fg\n", "42\r").await;
+}
+
+#[tokio::test]
+async fn the_shell_sees_a_job_stop_itself_and_a_lone_job_ignores_ctrl_z() {
+    let daemon = Daemon::simulate("v4-8").await;
+    let mut terminal = Terminal::open(&daemon).await;
+    terminal.press("tpud run --chips 1 -- sh -c 'kill -TSTP $$; exit 5'\n", "ready 148> ").await;
+    terminal.press("fg\n", "ready 5> ").await;
+
+    // As under `ssh -t host COMMAND`, where there is no shell to go back to.
+    terminal.press("exec tpud run --chips 1 -- sed -u 's/^/heard: /'\none\n", "heard: one").await;
+    terminal.press("\x1atwo\n", "heard: two").await;
+    terminal.press("\x03", "").await;
+    daemon.until_map("....").await;
+}
+
+#[tokio::test]
 async fn a_job_that_is_stopped_can_still_be_revoked() {
     let daemon = Daemon::simulate("v4-8").await;
     let mut terminal = Terminal::open(&daemon).await;

@@ -7,9 +7,11 @@ use std::{
 };
 
 use bytes::{Buf, BufMut, Bytes};
-use futures_util::future::BoxFuture;
+use futures_util::{StreamExt, future::BoxFuture, stream};
+use http::uri::PathAndQuery;
+use tokio::net::UnixListener;
 use tonic::{
-    Request, Response, Status,
+    Request, Response, Status, Streaming,
     body::Body,
     codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder},
     server::{Grpc, NamedService},
@@ -21,6 +23,11 @@ use tower::{Service, service_fn};
 pub const ROLE: &str = "serve-bare";
 /// Takes a length as four bytes, and answers with that many.
 pub const CALL: &str = "/bare.Bare/Call";
+
+/// Takes a stream, and answers with nothing.
+pub const UPLOAD: &str = "/bare.Bare/Upload";
+/// Takes a length as four bytes, and answers with a stream of that many in all.
+pub const DOWNLOAD: &str = "/bare.Bare/Download";
 
 /// Messages as the bytes that they are.
 #[derive(Clone, Copy)]
@@ -63,7 +70,22 @@ impl Decoder for Raw {
 pub async fn call(channel: &Channel, path: &'static str, request: Bytes) -> Bytes {
     let mut client = tonic::client::Grpc::new(channel.clone());
     client.ready().await.unwrap();
-    client.unary(Request::new(request), http::uri::PathAndQuery::from_static(path), Raw).await.unwrap().into_inner()
+    client.unary(Request::new(request), PathAndQuery::from_static(path), Raw).await.unwrap().into_inner()
+}
+
+pub async fn upload(channel: &Channel, path: &'static str, pieces: Vec<Bytes>) -> Bytes {
+    let mut client = tonic::client::Grpc::new(channel.clone());
+    client.ready().await.unwrap();
+    let request = Request::new(stream::iter(pieces));
+    client.client_streaming(request, PathAndQuery::from_static(path), Raw).await.unwrap().into_inner()
+}
+
+/// Returns how many bytes came.
+pub async fn download(channel: &Channel, path: &'static str, request: Bytes) -> usize {
+    let mut client = tonic::client::Grpc::new(channel.clone());
+    client.ready().await.unwrap();
+    let pieces = client.server_streaming(Request::new(request), PathAndQuery::from_static(path), Raw).await.unwrap();
+    pieces.into_inner().fold(0, async |sum, piece| sum + piece.unwrap().len()).await
 }
 
 pub fn asking_for(length: usize) -> Bytes {
@@ -95,11 +117,29 @@ impl Service<http::Request<Body>> for Bare {
 
     fn call(&mut self, request: http::Request<Body>) -> Self::Future {
         let this = self.clone();
-        Box::pin(async move { Ok(Grpc::new(Raw).unary(service_fn(|asked| this.answer(asked)), request).await) })
+        let (mut grpc, piece) = (Grpc::new(Raw), self.0.slice(..1 << 20));
+        let swallow = async |asked: Request<Streaming<Bytes>>| {
+            asked.into_inner().count().await;
+            Ok(Response::new(Bytes::new()))
+        };
+        let pour = move |asked: Request<Bytes>| {
+            let count = asked.into_inner().get_u32() as usize / piece.len();
+            ready(Ok(Response::new(stream::repeat(Ok(piece.clone())).take(count))))
+        };
+        Box::pin(async move {
+            Ok(match request.uri().path() {
+                UPLOAD => grpc.client_streaming(service_fn(swallow), request).await,
+                DOWNLOAD => grpc.server_streaming(service_fn(pour), request).await,
+                _ => grpc.unary(service_fn(|asked| this.answer(asked)), request).await,
+            })
+        })
     }
 }
 
-pub fn serve(address: &str) {
-    let server = Server::builder().add_service(Bare(vec![7; 4 << 20].into()));
-    tokio::runtime::Runtime::new().unwrap().block_on(server.serve(address.parse().unwrap())).unwrap();
+#[tokio::main]
+pub async fn serve(address: &str, socket: &str) {
+    let (bare, listener) = (Bare(vec![7; 4 << 20].into()), UnixListener::bind(socket).unwrap());
+    let accepted = stream::poll_fn(move |context| listener.poll_accept(context).map_ok(|(stream, _)| stream).map(Some));
+    tokio::spawn(Server::builder().serve_with_incoming(bare.clone(), accepted));
+    Server::builder().serve(address.parse().unwrap(), bare).await.unwrap();
 }

@@ -4,9 +4,12 @@ pub mod bare;
 pub mod measure;
 mod server;
 
-use std::time::Duration;
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
-pub use server::Server;
+pub use server::{CPU_PLUGIN, Server};
 use tpud::api::{self, v1};
 
 pub fn chips(count: i32) -> v1::AcquireRequest {
@@ -15,6 +18,14 @@ pub fn chips(count: i32) -> v1::AcquireRequest {
 
 pub fn hour() -> Option<prost_types::Duration> {
     Some(api::duration(Duration::from_secs(3600)))
+}
+
+/// Something that `scripts/install-tools` has installed.
+pub fn installed(path: &str) -> PathBuf {
+    let default = || Path::new(env!("CARGO_MANIFEST_DIR")).join(".tools");
+    let path = std::env::var_os("TPUD_TOOLS").map_or_else(default, PathBuf::from).join(path);
+    assert!(path.exists(), "{} is missing; run scripts/bench", path.display());
+    path
 }
 
 /// Starts a Markdown table. Its rows are printed as they are measured.

@@ -13,7 +13,9 @@ use tempfile::TempDir;
 use tonic::transport::{Channel, Endpoint};
 use tpud::client::Client;
 
-use super::bare;
+use super::{bare, installed};
+
+pub const CPU_PLUGIN: &str = "plugin/xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so";
 
 /// Killed when dropped.
 pub struct Server {
@@ -51,16 +53,24 @@ impl Server {
     }
 
     pub fn bare() -> Self {
-        Self::spawn(|address, _| {
+        Self::spawn(|address, folder| {
             let mut command = Command::new(std::env::current_exe().unwrap());
-            command.args([bare::ROLE, address]);
+            command.args([bare::ROLE, address]).arg(folder.join("socket"));
             command
         })
     }
 
     /// A new connection, once the server accepts one.
     pub async fn channel(&self) -> Channel {
-        let (endpoint, started) = (Endpoint::from_shared(format!("http://{}", self.address)).unwrap(), Instant::now());
+        self.connect(format!("http://{}", self.address)).await
+    }
+
+    pub async fn unix_channel(&self) -> Channel {
+        self.connect(self.socket()).await
+    }
+
+    async fn connect(&self, address: String) -> Channel {
+        let (endpoint, started) = (Endpoint::from_shared(address).unwrap(), Instant::now());
         loop {
             if let Ok(channel) = endpoint.connect().await {
                 return channel;
@@ -73,6 +83,15 @@ impl Server {
     pub async fn client(&self) -> Client {
         self.channel().await;
         Client::connect(self.address.parse().unwrap(), None).await.unwrap()
+    }
+
+    pub fn socket(&self) -> String {
+        format!("unix:{}", self.folder.path().join("socket").display())
+    }
+
+    /// A daemon with the real XLA CPU plugin.
+    pub fn cpu_plugin() -> Self {
+        Self::tpud(&format!("--plugin-option cpu_device_count=2 --library {}", installed(CPU_PLUGIN).display()))
     }
 
     pub fn log(&self) -> String {

@@ -52,12 +52,22 @@ impl Api {
     pub unsafe fn call<A: Call>(self, arguments: A) -> Result<A> {
         // SAFETY: as the caller promised.
         let (arguments, failure) = unsafe { self.invoke(arguments) }?;
-        if failure.is_null() {
-            return Ok(arguments);
-        }
         // SAFETY: the plugin has just given us this error to own.
-        let failure = unsafe { self.take_error(failure) }?;
-        Err(Error { message: format!("{}: {}", A::NAME, failure.message), ..failure })
+        let checked = unsafe { self.check(failure) };
+        checked
+            .map(|()| arguments)
+            .map_err(|error| Error { message: format!("{}: {}", A::NAME, error.message), ..error })
+    }
+
+    /// Waits for an event, and destroys it.
+    ///
+    /// # Safety
+    /// `event` must be an event from this plugin that is ours.
+    pub unsafe fn finish(self, event: Handle) -> Result<()> {
+        // SAFETY: as the caller promised.
+        let outcome = unsafe { call!(self, PJRT_Event_Await_Args { event }) };
+        // SAFETY: it is not used again.
+        unsafe { call!(self, PJRT_Event_Destroy_Args { event }) }.and(outcome).map(drop)
     }
 
     /// # Safety
@@ -76,8 +86,11 @@ impl Api {
     }
 
     /// # Safety
-    /// `error` must be an error from this plugin that has not been destroyed.
-    unsafe fn take_error(self, error: Handle) -> Result<Error> {
+    /// `error` must be null, or an error from this plugin that is ours.
+    pub unsafe fn check(self, error: Handle) -> Result<()> {
+        if error.is_null() {
+            return Ok(());
+        }
         // SAFETY: `error` is live.
         let (said, _) = unsafe { self.invoke(sys::PJRT_Error_Message_Args { error, ..Default::default() }) }?;
         // SAFETY: the message lives as long as the error.
@@ -86,7 +99,7 @@ impl Api {
         let (coded, _) = unsafe { self.invoke(sys::PJRT_Error_GetCode_Args { error, code: 2, ..Default::default() }) }?;
         // SAFETY: `error` is ours, and is not used again.
         unsafe { self.invoke(sys::PJRT_Error_Destroy_Args { error, ..Default::default() }) }?;
-        Ok(Error { code: Code(coded.code), message })
+        Err(Error { code: Code(coded.code), message })
     }
 }
 

@@ -12,9 +12,9 @@ use crate::{
 };
 
 pub struct Client {
-    api: Api,
-    client: Handle,
-    addressable: Vec<Handle>,
+    pub(super) api: Api,
+    pub(super) client: Handle,
+    pub(super) addressable: Vec<Handle>,
 }
 
 // SAFETY: PJRT clients and their devices are thread-safe.
@@ -37,7 +37,7 @@ pub struct Description {
 }
 
 impl Client {
-    pub fn new(api: Api, options: &[PluginOption]) -> Result<Self> {
+    pub(super) fn new(api: Api, options: &[PluginOption]) -> Result<Self> {
         // SAFETY: it takes no pointers.
         unsafe { call!(api, PJRT_Plugin_Initialize_Args {}) }?;
         let options: Vec<_> = options.iter().map(named_value).collect();

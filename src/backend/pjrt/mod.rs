@@ -1,15 +1,20 @@
 //! The PJRT interface: current libtpu, and the CPU and GPU plugins.
 
 mod api;
+mod buffer;
 mod client;
+mod executable;
 mod survey;
 mod sys;
 
 use std::sync::Arc;
 
+pub use buffer::{Buffer, staging};
+pub use client::Client;
+pub use executable::Executable;
 pub use sys::layouts;
 
-use self::{api::Api, client::Client};
+use self::api::Api;
 use super::{Backend, MemoryStats, NodeContext, PluginOption, Survey, library::Library};
 use crate::error::{Code, Error, Result};
 
@@ -33,6 +38,10 @@ impl Backend for Pjrt {
 
     fn device_count(&self) -> usize {
         self.client.local_device_count()
+    }
+
+    fn client(&self) -> Option<Arc<Client>> {
+        Some(self.client.clone())
     }
 
     fn open(&self, ordinal: usize) -> Result<Box<dyn NodeContext>> {

@@ -18,6 +18,9 @@ pub const INT64: c_int = 1;
 pub const INT64_LIST: c_int = 2;
 pub const BOOL: c_int = 4;
 
+pub const ONLY_DURING_CALL: c_int = 0;
+pub const IMMUTABLE_ZERO_COPY: c_int = 2;
+
 /// The head of the table that `GetPjrtApi` returns. Function pointers follow it.
 #[repr(C)]
 pub struct PJRT_Api {
@@ -100,6 +103,12 @@ structs! {
     PJRT_Error_GetCode_Args = PJRT_Error_GetCode @ 2 { error: Handle, code: c_int }
     PJRT_Plugin_Initialize_Args = PJRT_Plugin_Initialize @ 3 {}
 
+    PJRT_Event_Destroy_Args = PJRT_Event_Destroy @ 5 { event: Handle }
+    PJRT_Event_Await_Args = PJRT_Event_Await @ 8 { event: Handle }
+    PJRT_Event_OnReady_Args = PJRT_Event_OnReady @ 9 {
+        event: Handle, callback: Option<unsafe extern "C" fn(error: Handle, user_arg: *mut c_void)>, user_arg: Handle,
+    }
+
     PJRT_Client_Create_Args = PJRT_Client_Create @ 10 {
         create_options: *const PJRT_NamedValue,
         num_options: usize,
@@ -149,5 +158,67 @@ structs! {
         pool_bytes: i64, pool_bytes_is_set: bool,
         peak_pool_bytes: i64, peak_pool_bytes_is_set: bool,
         peak_allocated_bytes: i64, peak_allocated_bytes_is_set: bool,
+    }
+
+    PJRT_Program { code: *const u8, code_size: usize, format: *const u8, format_size: usize }
+    PJRT_Client_Compile_Args = PJRT_Client_Compile @ 20 {
+        client: Handle,
+        program: *const PJRT_Program,
+        compile_options: *const u8,
+        compile_options_size: usize,
+        executable: Handle,
+    }
+    PJRT_Executable_Destroy_Args = PJRT_Executable_Destroy @ 40 { executable: Handle }
+    PJRT_Executable_OutputElementTypes_Args = PJRT_Executable_OutputElementTypes @ 90 {
+        executable: Handle, output_types: *const c_int, num_output_types: usize,
+    }
+    PJRT_Executable_OutputDimensions_Args = PJRT_Executable_OutputDimensions @ 91 {
+        executable: Handle, num_outputs: usize, dims: *const i64, dim_sizes: *const usize,
+    }
+    PJRT_LoadedExecutable_Destroy_Args = PJRT_LoadedExecutable_Destroy @ 50 { executable: Handle }
+    PJRT_LoadedExecutable_GetExecutable_Args = PJRT_LoadedExecutable_GetExecutable @ 51 {
+        loaded_executable: Handle, executable: Handle,
+    }
+    // We leave every option at zero, so they need only their room.
+    PJRT_ExecuteOptions { unset: [u64; 16] }
+    PJRT_LoadedExecutable_Execute_Args = PJRT_LoadedExecutable_Execute @ 55 {
+        executable: Handle,
+        options: *const PJRT_ExecuteOptions,
+        argument_lists: *const *const Handle,
+        num_devices: usize,
+        num_args: usize,
+        output_lists: *const *mut Handle,
+        device_complete_events: *mut Handle,
+        execute_device: Handle,
+    }
+
+    PJRT_Client_BufferFromHostBuffer_Args = PJRT_Client_BufferFromHostBuffer @ 22 {
+        client: Handle,
+        data: *const u8,
+        r#type: c_int,
+        dims: *const i64,
+        num_dims: usize,
+        byte_strides: *const i64,
+        num_byte_strides: usize,
+        host_buffer_semantics: c_int,
+        device: Handle,
+        memory: Handle,
+        device_layout: Handle,
+        done_with_host_buffer: Handle,
+        buffer: Handle,
+    }
+    PJRT_Buffer_Destroy_Args = PJRT_Buffer_Destroy @ 58 { buffer: Handle }
+    PJRT_Buffer_IsDeleted_Args = PJRT_Buffer_IsDeleted @ 68 { buffer: Handle, is_deleted: bool }
+    PJRT_Buffer_MemoryLayout_Tiled {
+        minor_to_major: *const i64,
+        minor_to_major_size: usize,
+        tile_dims: *const i64,
+        tile_dim_sizes: *const usize,
+        num_tiles: usize,
+    }
+    // `tiled` is the larger member of the header's union, and the type 0 chooses it.
+    PJRT_Buffer_MemoryLayout { tiled: PJRT_Buffer_MemoryLayout_Tiled, r#type: c_int }
+    PJRT_Buffer_ToHostBuffer_Args = PJRT_Buffer_ToHostBuffer @ 70 {
+        src: Handle, host_layout: *const PJRT_Buffer_MemoryLayout, dst: *mut u8, dst_size: usize, event: Handle,
     }
 }

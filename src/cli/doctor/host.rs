@@ -65,7 +65,7 @@ pub(super) async fn library(report: &mut Report, given: &[PathBuf], has_tpu: boo
 /// Returns each chip's nodes.
 pub(super) fn nodes(report: &mut Report, board: &Board, sysroot: &Path) -> Vec<Vec<Node>> {
     let before = report.0.len();
-    let expected = board.generation.map_or(board.chip_count(), |_| assumed::host_shape(board.chip_count()).volume());
+    let expected = assumed::host_shape(board.chip_count()).volume();
     let mut of_chip = |index| {
         board.nodes(index).unwrap_or_else(|why| {
             report.add(Verdict::Problem, "nodes", format!("chip {index}: {why}"), "see `dmesg`; it may need a new VM");

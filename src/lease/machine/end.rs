@@ -77,6 +77,9 @@ impl Step<'_> {
             (_, Some(error)) => {
                 self.end_with(&lease, Ending::new(Cause::DriverFailed(error.code), &*error.message), false)
             }
+            (_, None) if lease.request.job.is_some() => {
+                self.end_with(&lease, Ending::new(Cause::HungUp, "its job has exited"), false);
+            }
             (_, None) => {}
         }
     }

@@ -54,6 +54,8 @@ impl Step<'_> {
         if let Some(revocation) = &mut lease.revocation {
             revocation.due = self.after(revocation.grace);
         }
+        // A job that has ended meanwhile will not be coming back.
+        self.out.effects.extend(lease.request.job.map(|_| Effect::Vacate(stored.clone())));
         lease.expires = Some(self.after(time_to_come_back(&lease)));
         self.update(lease);
     }

@@ -1,16 +1,32 @@
 //! What a driver process holds for its lease.
 
-use std::sync::Arc;
+mod buffers;
+mod programs;
 
+use std::sync::{Arc, atomic::AtomicU64};
+
+use parking_lot::Mutex;
+
+use self::{
+    buffers::Stored,
+    programs::{Program, Replies},
+};
 use crate::{
-    api::{driver::OpenRequest, v1},
-    backend::{self, NodeContext, Source},
+    api::{driver::Open, v1},
+    backend::{self, Client, NodeContext, Source},
     error::{Result, error, fail},
+    lease::LeaseId,
+    quota::{Permit, Quota},
     resource::{Resource, ResourceManager},
 };
 
+/// What each buffer and executable counts for besides its bytes, so that empty ones are not free.
+const OVERHEAD_BYTES: usize = 1024;
+
 struct DeviceContext {
     device_id: i32,
+    /// The library's own ordinal for it.
+    in_library: usize,
     context: Box<dyn NodeContext>,
 }
 
@@ -25,14 +41,19 @@ impl Resource for DeviceContext {
 /// Dropping it frees everything in the lease's container.
 pub struct Session {
     resources: ResourceManager,
-    container: String,
+    lease_id: LeaseId,
+    container: Arc<str>,
     device_count: usize,
     simulated: bool,
+    client: Option<Arc<Client>>,
+    memory: Arc<Quota>,
+    last_serial: AtomicU64,
+    replies: Mutex<Replies>,
 }
 
 impl Session {
     /// Opens every device or none.
-    pub fn open(source: &Source, request: &OpenRequest) -> Result<Self> {
+    pub fn open(source: &Source, request: &Open) -> Result<Self> {
         let backend = backend::load(source)?;
         let (visible, leased) = (backend.device_count(), request.devices.len());
         // libtpu shows just the visible chips, numbered from 0; the CPU plugin shows them all.
@@ -44,21 +65,57 @@ impl Session {
                 "the library shows {visible} devices, neither the lease's {leased} nor the host's {on_host}"
             );
         }
-        let session = Self {
+        let mut memory = request.host_memory_bytes as usize;
+        let mut session = Self {
             resources: ResourceManager::default(),
-            container: request.container.clone(),
+            lease_id: request.lease_id,
+            container: format!("lease/{}", request.lease_id).into(),
+            client: backend.client(),
+            memory: Quota::new(0),
+            last_serial: AtomicU64::new(0),
+            replies: Mutex::default(),
             device_count: leased,
             simulated: matches!(source, Source::Simulator { .. }),
         };
         for (ordinal, device) in request.devices.iter().enumerate() {
-            let context = backend.open(if renumbered { ordinal } else { device.host_ordinal as usize })?;
+            let in_library = if renumbered { ordinal } else { device.host_ordinal as usize };
+            let context = backend.open(in_library)?;
+            let on_device = context.memory_stats().ok().and_then(|stats| stats.bytes_limit?.try_into().ok());
+            memory = memory.saturating_add(on_device.unwrap_or(0));
             session.resources.create(
                 &session.container,
                 &ordinal.to_string(),
-                DeviceContext { device_id: device.id, context },
+                DeviceContext { device_id: device.id, in_library, context },
             )?;
         }
+        session.memory = Quota::new(memory);
         Ok(session)
+    }
+
+    fn client(&self) -> Result<&Arc<Client>> {
+        self.client.as_ref().ok_or_else(|| error!(UNIMPLEMENTED, "this library cannot run programs; one with PJRT can"))
+    }
+
+    fn charge(&self, bytes: usize) -> Result<Permit> {
+        self.memory.take(&self.container, bytes.saturating_add(OVERHEAD_BYTES)).ok_or_else(|| {
+            let [wanted, used, limit] =
+                [bytes, self.memory.used(&self.container), self.memory.limit].map(|it| it.div_ceil(1 << 20));
+            error!(
+                RESOURCE_EXHAUSTED,
+                "{wanted} MiB more would take this lease from {used} MiB past its limit of {limit} MiB \
+                 (limits.hosted_mib_per_chip); delete some buffers"
+            )
+        })
+    }
+
+    pub fn delete(&self, handles: &[String]) -> v1::DeleteResourcesResponse {
+        let (resources, container) = (&self.resources, &self.container);
+        let delete = |handle| {
+            resources.delete::<Stored>(container, handle).or_else(|_| resources.delete::<Program>(container, handle))
+        };
+        v1::DeleteResourcesResponse {
+            deleted: Some(handles.iter().filter(|handle| delete(handle).is_ok()).count() as i32),
+        }
     }
 
     fn device(&self, ordinal: i32) -> Result<Arc<DeviceContext>> {
@@ -69,12 +126,16 @@ impl Session {
 
     pub fn list_resources(&self) -> v1::ListResourcesResponse {
         let resources = self.resources.list(&self.container).into_iter().map(|listing| v1::Resource {
-            container: self.container.clone(),
+            container: self.container.to_string(),
             r#type: listing.type_name.to_owned(),
             name: listing.name,
             description: listing.description,
         });
-        v1::ListResourcesResponse { resources: resources.collect() }
+        v1::ListResourcesResponse {
+            resources: resources.collect(),
+            memory_used_bytes: self.memory.used(&self.container) as u64,
+            memory_limit_bytes: self.memory.limit as u64,
+        }
     }
 
     pub fn memory_stats(&self, only: Option<i32>) -> Result<v1::GetMemoryStatsResponse> {

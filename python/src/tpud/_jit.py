@@ -1,0 +1,111 @@
+"""A JAX function that is lowered here and run on a hosted lease."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from tpud._context import Context
+from tpud._errors import InvalidRequest
+from tpud.arrays import Abstract, Array, Executable
+
+
+class _Compiled(NamedTuple):
+    executable: Executable
+    results: list[Abstract]
+    structure: Any
+
+
+def _abstract(aval: Any) -> Abstract:
+    return Abstract(aval.shape, aval.dtype, aval.weak_type)
+
+
+def _is_key(dtype: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
+
+
+def _stand_in(abstract: Abstract) -> Any:
+    return jax.ShapeDtypeStruct(abstract.shape, abstract.dtype, weak_type=abstract.weak_type)
+
+
+def _as_stored(abstract: Abstract) -> Any:
+    return jax.eval_shape(jax.random.key_data, _stand_in(abstract)) if _is_key(abstract.dtype) else abstract
+
+
+def _prepare(leaf: Any) -> tuple[Any, Abstract]:
+    """What to send, and what JAX would take it for."""
+    if isinstance(leaf, Array):
+        return leaf, leaf.abstract
+    abstract = _abstract(jax.typeof(leaf))
+    if not isinstance(abstract.dtype, np.dtype):
+        return jax.random.key_data(leaf), abstract
+    return np.asarray(leaf, abstract.dtype), abstract
+
+
+class Jitted:
+    def __init__(
+        self,
+        context: Context,
+        function: Callable[..., Any],
+        ordinal: int,
+        donate_argnums: int | Sequence[int],
+        static_argnums: int | Sequence[int],
+        static_argnames: str | Sequence[str],
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._context, self._ordinal = context, ordinal
+        numbers = [static_argnums] if isinstance(static_argnums, int) else list(static_argnums)
+        names = [static_argnames] if isinstance(static_argnames, str) else list(static_argnames)
+        # An argument is static whether it is passed by position or by name.
+        parameters = list(inspect.signature(function).parameters) if numbers or names else []
+        self._static_numbers = {*numbers, *(parameters.index(name) for name in names if name in parameters)}
+        self._static_names = {*names, *(parameters[number] for number in numbers if number < len(parameters))}
+        self._jitted = jax.jit(
+            function,
+            keep_unused=True,
+            donate_argnums=donate_argnums,
+            static_argnums=tuple(self._static_numbers),
+            static_argnames=tuple(self._static_names),
+        )
+        self._compiled: dict[Hashable, _Compiled] = {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        static_args = {number: args[number] for number in self._static_numbers if number < len(args)}
+        static_kwargs = {name: kwargs.pop(name) for name in self._static_names if name in kwargs}
+        traced_args = [None if number in static_args else value for number, value in enumerate(args)]
+        leaves, structure = jax.tree.flatten((traced_args, kwargs))
+        prepared = [_prepare(leaf) for leaf in leaves]
+        abstracts = tuple(abstract for _, abstract in prepared)
+
+        # With their types, since 1, 1.0 and True are equal.
+        statics = tuple((place, type(value), value) for place, value in (*static_args.items(), *static_kwargs.items()))
+        compiled = self._compiled.get((structure, abstracts, statics))
+        if compiled is None:
+            stand_ins, named = structure.unflatten(map(_stand_in, abstracts))
+            positional = [static_args.get(number, stand_in) for number, stand_in in enumerate(stand_ins)]
+            compiled = self._compile(self._jitted.trace(*positional, **named, **static_kwargs), abstracts)
+            self._compiled[structure, abstracts, statics] = compiled
+
+        results = compiled.executable(*(value for value, _ in prepared), ordinal=self._ordinal)
+        for result, abstract in zip(results, compiled.results, strict=True):
+            result.abstract = abstract
+        return compiled.structure.unflatten(results)
+
+    def _compile(self, traced: Any, given: Sequence[Abstract]) -> _Compiled:
+        for aval, abstract in zip(traced.jaxpr.in_avals, given, strict=True):
+            if aval.dtype != abstract.dtype:
+                raise InvalidRequest(
+                    f"an array on the device is {abstract.dtype}, which JAX takes as {aval.dtype}; "
+                    "convert it before `put`, or enable jax_enable_x64"
+                )
+        # As text, which a plugin older than this JAX reads more often than it does bytecode.
+        text = traced.lower(lowering_platforms=(self._context.platform,)).as_text()
+        executable = Executable(self._context, text, [_as_stored(abstract) for abstract in given], ())
+        return _Compiled(
+            executable, [_abstract(aval) for aval in traced.jaxpr.out_avals], jax.tree.structure(traced.out_info)
+        )

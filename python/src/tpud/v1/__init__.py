@@ -1,0 +1,1 @@
+"""Generated from proto/tpud/v1 by scripts/generate-stubs."""
