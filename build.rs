@@ -4,7 +4,7 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 const PUBLIC: [&str; 4] =
     ["tpud/v1/topology.proto", "tpud/v1/lease.proto", "tpud/v1/inventory.proto", "tpud/v1/context.proto"];
-const INTERNAL: [&str; 2] = ["tpud/driver/v1/driver.proto", "tpud/store/v1/store.proto"];
+const INTERNAL: [&str; 3] = ["tpud/driver/v1/driver.proto", "tpud/peer/v1/peer.proto", "tpud/store/v1/store.proto"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");
@@ -21,6 +21,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     tonic_prost_build::configure()
         .btree_map(".")
         .bytes(".tpud.v1")
+        .bytes(".tpud.peer.v1.JoinResponse.inventory")
         .codec_path("crate::api::Codec")
         .compile_fds_with_config(compiler.file_descriptor_set(), config)?;
     Ok(())

@@ -22,7 +22,7 @@ impl Code {
     pub const UNAUTHENTICATED: Self = Self(16);
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[error("{message}")]
 pub struct Error {
     pub code: Code,

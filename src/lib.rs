@@ -9,6 +9,7 @@ pub mod backend;
 #[doc(hidden)]
 pub mod cli;
 pub mod client;
+mod cluster;
 mod coordinator;
 mod credentials;
 mod daemon;
@@ -16,6 +17,8 @@ mod discovery;
 mod driver;
 #[doc(hidden)]
 pub mod error;
+#[doc(hidden)]
+pub mod etcd;
 mod host;
 mod job;
 #[doc(hidden)]

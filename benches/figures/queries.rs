@@ -14,7 +14,7 @@ use crate::support::{
 pub async fn acquire_and_release(channel: Channel, request: v1::AcquireRequest) {
     let mut leases = LeaseServiceClient::new(channel);
     let v1::AcquireResponse { secret, lease } = leases.acquire(request).await.unwrap().into_inner();
-    leases.release(v1::ReleaseRequest { lease_id: lease.unwrap().id, secret, job_ended: false }).await.unwrap();
+    leases.release(v1::ReleaseRequest { lease_id: lease.unwrap().id, secret, ..Default::default() }).await.unwrap();
 }
 
 pub async fn run() {

@@ -95,7 +95,11 @@ impl<'a> Inventory<'a> {
         v1::ChipStatus {
             id: number(chip.id),
             state: v1::ChipState::from(state).into(),
-            holders: observation.iter().flat_map(|seen| &seen.holders).map(|holder| self.holder(holder)).collect(),
+            holders: observation
+                .iter()
+                .flat_map(|seen| &seen.holders)
+                .map(|holder| self.holder(chip.slot, holder))
+                .collect(),
             host_id: number(chip.host_id),
             index: number(chip.index),
             lease_id: lease.map(|lease| lease.id.to_string()).unwrap_or_default(),
@@ -107,8 +111,8 @@ impl<'a> Inventory<'a> {
         }
     }
 
-    fn holder(&self, seen: &Holder) -> v1::Holder {
-        let lease_id = self.machine.lease_of(seen).map(|lease| lease.id.to_string()).unwrap_or_default();
+    fn holder(&self, chip: Slot, seen: &Holder) -> v1::Holder {
+        let lease_id = self.machine.lease_of(chip, seen).map(|lease| lease.id.to_string()).unwrap_or_default();
         v1::Holder { lease_id, ..holder(seen) }
     }
 }
@@ -123,7 +127,19 @@ pub fn holder(seen: &Holder) -> v1::Holder {
     }
 }
 
-pub fn gke_labels(platform: &Platform) -> BTreeMap<String, String> {
+pub fn whole(platform: &Platform, machine: &Machine) -> v1::GetInventoryResponse {
+    let inventory = Inventory::new(&platform.topology, machine);
+    v1::GetInventoryResponse {
+        revision: machine.revision(),
+        chips: inventory.all(),
+        summary: Some(inventory.summary()),
+        labels: gke_labels(platform),
+        simulated: platform.is_simulated(),
+        ..Default::default()
+    }
+}
+
+fn gke_labels(platform: &Platform) -> BTreeMap<String, String> {
     let topology = &platform.topology;
     let Some((generation, accelerator)) = topology
         .generation

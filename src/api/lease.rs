@@ -21,6 +21,9 @@ impl From<Cause> for v1::EndCause {
             Cause::DaemonStopped => Self::DaemonStopped,
             Cause::Rebooted => Self::Rebooted,
             Cause::ChipLost => Self::ChipLost,
+            Cause::NotConfirmed => Self::NotConfirmed,
+            Cause::BarrierTimedOut => Self::BarrierTimedOut,
+            Cause::RankFailed => Self::RankFailed,
         }
     }
 }
@@ -38,6 +41,9 @@ impl From<v1::EndCause> for Cause {
             v1::EndCause::DaemonStopped => Self::DaemonStopped,
             v1::EndCause::Rebooted => Self::Rebooted,
             v1::EndCause::ChipLost => Self::ChipLost,
+            v1::EndCause::NotConfirmed => Self::NotConfirmed,
+            v1::EndCause::BarrierTimedOut => Self::BarrierTimedOut,
+            v1::EndCause::RankFailed => Self::RankFailed,
         }
     }
 }
@@ -52,6 +58,7 @@ impl From<&Ending> for v1::Ending {
 pub fn refusal(ending: &Ending) -> Error {
     let code = match ending.cause {
         Cause::WaitTimedOut => Code::DEADLINE_EXCEEDED,
+        Cause::NotConfirmed => Code::UNAVAILABLE,
         Cause::DriverFailed(code) => code,
         _ => Code::ABORTED,
     };
@@ -102,6 +109,7 @@ pub fn listed(platform: &Platform, lease: &Lease, queue_position: usize, now: Ti
         notice: notice(lease, now),
         ending: lease.ending().map(Into::into),
         simulated: platform.is_simulated(),
+        gang: request.gang.as_ref().map(|gang| gang.name.to_string()).unwrap_or_default(),
     }
 }
 

@@ -31,8 +31,12 @@ mod internal {
     pub mod driver {
         tonic::include_proto!("tpud.driver.v1");
     }
+
+    pub mod peer {
+        tonic::include_proto!("tpud.peer.v1");
+    }
 }
-pub(crate) use internal::driver;
+pub(crate) use internal::{driver, peer};
 
 /// A `FileDescriptorSet` of the public API, with its comments.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/public_descriptors.bin"));
@@ -61,6 +65,29 @@ pub(crate) type Reply<T> = Result<tonic::Response<T>, Status>;
 
 pub(crate) fn stopping() -> Status {
     Status::unavailable("the daemon is stopping; direct leases live on, so try again shortly")
+}
+
+/// Marks an outage in which the call was never passed on, and so has certainly had no effect.
+const UNLED: &str = "tpud-unled";
+
+pub(crate) fn unled(why: &str) -> Status {
+    let mut status =
+        Status::unavailable(format!("the slice has no leader, so nothing can be granted or changed: {why}"));
+    status.metadata_mut().insert(UNLED, 1.into());
+    status
+}
+
+pub(crate) fn is_unled(status: &Status) -> bool {
+    status.metadata().contains_key(UNLED)
+}
+
+pub(crate) fn interrupted() -> Status {
+    Status::unavailable("the daemon that this call was passed to has been lost; leases live on, so try again shortly")
+}
+
+/// The outer layers of a transport error all say "transport error".
+pub(crate) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
 }
 
 /// Whether the status was made by the transport, and is no answer from the other end.

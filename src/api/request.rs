@@ -57,8 +57,8 @@ pub fn check_labels(labels: &BTreeMap<String, String>) -> Result<()> {
     })
 }
 
-/// `Acquire`, `Hold` and `CheckFit` say what they want in the same five fields.
-pub fn demand(platform: &Platform, asked: &v1::CheckFitRequest) -> Result<Demand> {
+/// `Acquire`, `Hold` and `CheckFit` say what they want in the same five fields. `here` is the host that was asked.
+pub fn demand(platform: &Platform, here: &Host, asked: &v1::CheckFitRequest) -> Result<Demand> {
     let topology = &platform.topology;
     if topology.chips().is_empty() {
         fail!(NOT_FOUND, "the platform {} has no devices to lease", platform.name);
@@ -76,22 +76,21 @@ pub fn demand(platform: &Platform, asked: &v1::CheckFitRequest) -> Result<Demand
                 fail!(INVALID_ARGUMENT, "{twice} is named twice");
             }
             let mut slots = slots_of_chips(platform, ids, &[])?;
-            slots.extend(slots_of_ordinals(platform, ordinals)?);
+            slots.extend(slots_of_ordinals(platform, here, ordinals)?);
             return Ok(Demand::Exactly(slots.into()));
         }
         _ => fail!(INVALID_ARGUMENT, "give exactly one of chips, shape, chip_ids and ordinals"),
     };
     let host = match asked.host_id {
         Some(id) => Some(within_reach(platform, topology.host(id).map_err(invalid)?)?),
-        None => (!platform.plays_every_host && topology.hosts().len() > 1).then(|| topology.local_host()),
+        None => (platform.reach().len() < topology.chips().len()).then_some(here),
     };
     Ok(Demand::Any { size, host: host.map(|host| topology.host_bounds.rank(host.position)) })
 }
 
-/// Confines a demand to the host that this daemon runs on.
-pub fn on_local_host(platform: &Platform, demand: Demand) -> Result<Demand> {
-    let (topology, local) = (&platform.topology, platform.topology.local_host());
-    let rank = topology.host_bounds.rank(local.position);
+/// Confines a demand to the caller's host.
+pub fn on_host(platform: &Platform, local: &Host, demand: Demand) -> Result<Demand> {
+    let rank = platform.topology.host_bounds.rank(local.position);
     match demand {
         Demand::Any { size, host } if host.is_none_or(|host| host == rank) => {
             Ok(Demand::Any { size, host: Some(rank) })
@@ -116,11 +115,10 @@ pub fn slots_of_chips(platform: &Platform, chip_ids: &[i32], host_ids: &[i32]) -
     Ok(slots.into_iter().sorted_unstable().dedup().collect())
 }
 
-fn slots_of_ordinals(platform: &Platform, ordinals: &[i32]) -> Result<Vec<Slot>> {
+fn slots_of_ordinals(platform: &Platform, here: &Host, ordinals: &[i32]) -> Result<Vec<Slot>> {
     let (topology, cores) = (&platform.topology, platform.topology.tensor_cores());
     let slot_of = |&ordinal: &i32| {
-        let device =
-            usize::try_from(ordinal).ok().and_then(|ordinal| cores.on_host(topology.local_host_id).nth(ordinal));
+        let device = usize::try_from(ordinal).ok().and_then(|ordinal| cores.on_host(here.id).nth(ordinal));
         let missing = || error!(INVALID_ARGUMENT, "no ordinal {ordinal}; this host's run 0 to {}", cores.per_host - 1);
         device.map(|device| topology.chip_of(device).slot).ok_or_else(missing)
     };

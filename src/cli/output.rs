@@ -10,7 +10,10 @@ use prost::{Message, Name};
 use prost_reflect::{DescriptorPool, DynamicMessage};
 use tonic::{Code, Status};
 
-use crate::{api, client::root_cause, text};
+use crate::{
+    api::{self, root_cause},
+    text,
+};
 
 /// `EX_TEMPFAIL`: there is no room now, and trying later may work.
 pub const TRY_LATER: u8 = 75;

@@ -2,6 +2,7 @@
 
 use std::{
     ffi::OsString,
+    os::unix::process::ExitStatusExt,
     path::Path,
     process::{Command, ExitCode, ExitStatus, Stdio},
     time::Duration,
@@ -9,6 +10,8 @@ use std::{
 
 use anyhow::bail;
 use futures_util::future::OptionFuture;
+use nix::sys::signal::Signal;
+use tonic::{Code, Status};
 
 use super::{
     arguments::{self, FOR_EVER, duration},
@@ -18,7 +21,7 @@ use super::{
 };
 use crate::{
     api::{request::LONGEST_NAME, v1},
-    client::{LeaseGuard, Update},
+    client::{JobEnd, LeaseGuard, Update},
     job::{self, Front, Job},
     text::{self, Span},
 };
@@ -33,6 +36,12 @@ pub struct Arguments {
     /// Exit with 75 after this long in the queue [default: wait for ever]
     #[arg(long, value_name = "TIME", conflicts_with = "no_wait")]
     wait: Option<Span>,
+    /// Join one lease with the same command on the slice's other hosts. Hosts that are not chosen exit with 0
+    #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    gang: Option<String>,
+    /// How long the chosen hosts have to join the gang [default: 60s]
+    #[arg(long, value_name = "TIME", requires = "gang")]
+    barrier: Option<Span>,
     /// Start the command once for each chip, linked as torch_xla needs, with RANK and the like set
     #[arg(long)]
     per_chip: bool,
@@ -58,11 +67,11 @@ async fn keep(options: &Options, arguments: &Arguments, front: &Front) -> anyhow
         loop {
             let mut guard = client.hold(arguments.hold_request());
             let lease = progress.until_granted(&mut guard).await?;
-            if !front.is_stopped() {
+            if !front.is_stopped() || arguments.gang.is_some() {
                 return anyhow::Ok((guard, lease));
             }
             // Its turn has come while it is suspended, and the chips must not idle until `fg`.
-            progress::let_go(guard.finish()).await;
+            progress::let_go(guard.finish(JobEnd { is_gone: true, failure: None })).await;
             front.until_running().await?;
         }
     };
@@ -70,7 +79,13 @@ async fn keep(options: &Options, arguments: &Arguments, front: &Front) -> anyhow
         biased;
         () = &mut front_died => bail!("killed while waiting"),
         error = front.stop_on_request() => return Err(error.into()),
-        granted = wait_for_chips => granted?,
+        granted = wait_for_chips => match granted {
+            Err(error) if error.downcast_ref().is_some_and(|it: &Status| it.code() == Code::AlreadyExists) => {
+                output::report(&error);
+                return Ok(ExitStatus::default());
+            }
+            granted => granted?,
+        },
     };
 
     let (mut job, failure) = Job::start(front, arguments.commands(&lease))?;
@@ -78,21 +93,14 @@ async fn keep(options: &Options, arguments: &Arguments, front: &Front) -> anyhow
     let grace = arguments.kill_after.0;
     let status = tokio::select! {
         status = supervise(&mut job, &mut guard, &mut progress, grace) => status,
-        // Nobody is left to see the status.
-        () = front_died => ExitStatus::default(),
+        () = front_died => ExitStatus::from_raw(Signal::SIGKILL as i32),
     };
 
-    // A daemon that is away finds out by itself that this process has gone.
-    let can_tell = !progress.is_disconnected;
-    if job.has_processes() {
-        // The chips drain until this process exits.
-        tokio::join!(
-            OptionFuture::from(can_tell.then(|| progress::let_go(guard.release()))),
-            clear_up(&mut job, grace)
-        );
-    } else if can_tell {
-        progress::let_go(guard.finish()).await;
-    }
+    // Unless the job is gone, its chips drain until this process exits. A daemon that is away finds out by itself when
+    // that happens, but not that a gang must be ended.
+    let end = JobEnd { is_gone: !job.has_processes(), failure: (!status.success()).then(|| status.to_string()) };
+    let must_tell = !progress.is_disconnected || (arguments.gang.is_some() && end.failure.is_some());
+    tokio::join!(OptionFuture::from(must_tell.then(|| progress::let_go(guard.finish(end)))), clear_up(&mut job, grace));
     Ok(status)
 }
 
@@ -142,7 +150,8 @@ impl Arguments {
             request.name = self.default_name();
         }
         let wait = duration((!self.no_wait).then(|| self.wait.unwrap_or(FOR_EVER)));
-        v1::HoldRequest { wait, per_chip: self.per_chip, local_job: true, ..request }
+        let (gang, barrier) = (self.gang.clone().unwrap_or_default(), duration(self.barrier));
+        v1::HoldRequest { wait, per_chip: self.per_chip, local_job: true, gang, barrier, ..request }
     }
 
     /// The program, with the script that it runs. Other arguments may be secrets.
@@ -160,7 +169,7 @@ impl Arguments {
             command.env("TPUD_LEASE", text::printable(&lease.id)).env("TPUD_FENCE", lease.fence.to_string());
             // It would be another lease's.
             command.env_remove("TPUD_SECRET");
-            if self.per_chip {
+            if self.per_chip || self.gang.is_some() {
                 command.envs(torchrun_variables(lease, task));
             }
             if task > 0 {
@@ -172,14 +181,15 @@ impl Arguments {
     }
 }
 
-/// What `torchrun` would set, by which PyTorch's processes find each other.
-fn torchrun_variables(lease: &v1::Lease, task: usize) -> impl Iterator<Item = (&'static str, String)> {
-    let neighbours = |ranks: &[v1::Rank]| ranks.iter().filter(|rank| rank.host_id == lease.ranks[task].host_id).count();
+/// What `torchrun` would set, by which a job's processes find each other. The lease has only this host's ranks.
+fn torchrun_variables(lease: &v1::Lease, local: usize) -> impl Iterator<Item = (&'static str, String)> {
+    let task = lease.ranks[local].env.get("CLOUD_TPU_TASK_ID").and_then(|id| id.parse().ok());
+    let tasks = lease.env.get("TPU_PROCESS_ADDRESSES").map(|addresses| addresses.split(',').count());
     let counts = [
-        ("RANK", task),
-        ("WORLD_SIZE", lease.ranks.len()),
-        ("LOCAL_RANK", neighbours(&lease.ranks[..task])),
-        ("LOCAL_WORLD_SIZE", neighbours(&lease.ranks)),
+        ("RANK", task.unwrap_or(local)),
+        ("WORLD_SIZE", tasks.unwrap_or(lease.ranks.len())),
+        ("LOCAL_RANK", local),
+        ("LOCAL_WORLD_SIZE", lease.ranks.len()),
     ];
     let coordinator = lease.env.get("JAX_COORDINATOR_ADDRESS").and_then(|address| address.rsplit_once(':'));
     let master = coordinator.map(|(host, port)| [("MASTER_ADDR", host.to_owned()), ("MASTER_PORT", port.to_owned())]);

@@ -12,6 +12,7 @@ pub async fn run(session: &Session) -> anyhow::Result<ExitCode> {
         return session.print(&inventory, |_| String::new());
     }
     let overview = Overview::new(client.topology().get_topology(v1::GetTopologyRequest::default()).await?.get_ref());
-    let leases = client.list_leases(v1::ListLeasesRequest::default()).await?;
+    let leases =
+        if inventory.stale { Vec::new() } else { client.list_leases(v1::ListLeasesRequest::default()).await? };
     session.print(&inventory, |inventory| overview.draw(inventory, &leases))
 }

@@ -83,7 +83,10 @@ impl View {
         let inventory = client.inventory().get_inventory(request).await?.into_inner();
         // Renewals move a lease's expiry without making a new revision.
         let request = v1::ListLeasesRequest { page_size: MOST_LEASES, ..Default::default() };
-        self.leases = client.leases().list_leases(request).await?.into_inner().leases;
+        if !inventory.stale {
+            self.leases = client.leases().list_leases(request).await?.into_inner().leases;
+        }
+        self.inventory.stale = inventory.stale;
         if !inventory.unchanged {
             self.inventory = inventory;
         }

@@ -23,6 +23,15 @@ pub enum Update {
     Ended(Status),
 }
 
+/// How a `local_job` stands as its lease is released.
+#[derive(Clone, Debug, Default)]
+pub struct JobEnd {
+    /// None of its processes is left, so the chips need not wait for this one to exit.
+    pub is_gone: bool,
+    /// How it failed, if it did. This ends the rest of its gang.
+    pub failure: Option<String>,
+}
+
 #[derive(Clone, Default)]
 struct Known {
     lease: v1::Lease,
@@ -34,8 +43,8 @@ struct Known {
 /// Holds a lease, across restarts of the daemon and cuts in the network, and releases it when dropped.
 pub struct LeaseGuard {
     known: watch::Receiver<Known>,
-    /// Dropping it tells the task to release the lease. Sending on it says that the job has ended too.
-    keep: oneshot::Sender<()>,
+    /// Dropping it tells the task to release the lease. Sending on it also says how the job stands.
+    keep: oneshot::Sender<JobEnd>,
     task: JoinHandle<Result<(), Status>>,
 }
 
@@ -44,18 +53,23 @@ impl LeaseGuard {
         let (publish, known) = watch::channel(Known::default());
         let (keep, dropped) = oneshot::channel();
         let task = tokio::spawn(async move {
+            let rank_only = !request.gang.is_empty();
             let holding = hold(&client, request, &publish);
             tokio::pin!(holding);
-            let job_ended = tokio::select! {
+            let JobEnd { is_gone: job_ended, failure } = tokio::select! {
                 () = &mut holding => return Ok(()),
-                said = dropped => said.is_ok(),
+                said = dropped => said.unwrap_or_default(),
             };
             // The stream stays open meanwhile, so that the lease ends as released and not as hung up.
             let Known { lease, secret, .. } = publish.borrow().clone();
             if lease.id.is_empty() {
                 return Ok(());
             }
-            match client.send_release(v1::ReleaseRequest { lease_id: lease.id, secret, job_ended }).await {
+            let failure = failure.unwrap_or_default();
+            match client
+                .send_release(v1::ReleaseRequest { lease_id: lease.id, secret, job_ended, rank_only, failure })
+                .await
+            {
                 Err(status) if status.code() != Code::NotFound => Err(status),
                 _ => Ok(()),
             }
@@ -98,14 +112,13 @@ impl LeaseGuard {
 
     /// As dropping it, but returns once the daemon has confirmed.
     pub async fn release(self) -> Result<(), Status> {
-        drop(self.keep);
-        self.task.await.map_err(|cause| Status::cancelled(cause.to_string()))?
+        self.finish(JobEnd::default()).await
     }
 
-    /// As `release`, for a `local_job` that has left no process behind.
-    pub async fn finish(self) -> Result<(), Status> {
+    /// As `release`, for a `local_job`.
+    pub async fn finish(self, end: JobEnd) -> Result<(), Status> {
         // It fails only if the lease has already ended.
-        let _ = self.keep.send(());
+        let _ = self.keep.send(end);
         self.task.await.map_err(|cause| Status::cancelled(cause.to_string()))?
     }
 }
@@ -120,7 +133,7 @@ async fn hold(client: &Client, mut request: v1::HoldRequest, publish: &watch::Se
         };
         // However long the daemon is away, it gives a holder time to come back; so a holder never gives up.
         let is_granted = publish.borrow().lease.fence > 0;
-        if !api::is_outage(&status) || (!is_granted && budget.is_spent() && backoff.is_exhausted()) {
+        if !api::is_outage(&status) || (!is_granted && backoff.gives_up(&status, &budget)) {
             break status;
         }
         publish.send_if_modified(|known| !std::mem::replace(&mut known.is_disconnected, true));

@@ -20,6 +20,9 @@ pub struct Identity {
 }
 
 impl Identity {
+    pub(crate) fn into_tls(self) -> ClientTlsConfig {
+        self.tls
+    }
     /// Reads a folder that `tpud credentials` made for a user: `ca.pem`, and `client.pem` with `client.key` or `token`.
     pub fn load(folder: &Path) -> Result<Self, ConnectError> {
         let unreadable = |name: &str, source| ConnectError::Identity { path: folder.join(name), source };

@@ -21,7 +21,7 @@ mod retry;
 use std::{io, path::PathBuf, time::Duration};
 
 pub use address::Address;
-pub use guard::{LeaseGuard, Update};
+pub use guard::{JobEnd, LeaseGuard, Update};
 use hyper_util::rt::TokioIo;
 pub use identity::{Bearer, Identity};
 use itertools::Itertools;
@@ -53,17 +53,12 @@ const LARGEST_REPLY_BYTES: usize = 64 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ConnectError {
-    #[error("cannot reach a daemon at {address}: {}", root_cause(.cause))]
+    #[error("cannot reach a daemon at {address}: {}", api::root_cause(.cause))]
     Unreachable { address: Address, cause: tonic::transport::Error },
     #[error("no daemon is running here (tried {}); start one with `tpud serve`, or give --address", Address::local().iter().join(", "))]
     NoLocalDaemon,
     #[error("cannot read {}", path.display())]
     Identity { path: PathBuf, source: io::Error },
-}
-
-/// The outer layers of a transport error all say "transport error".
-pub(crate) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
 }
 
 pub type Transport = InterceptedService<Channel, Bearer>;
@@ -137,9 +132,7 @@ impl Client {
         let (budget, mut backoff) = (WaitBudget::new(request.wait), Backoff::new());
         loop {
             match self.leases().acquire(request.clone()).await {
-                Err(status) if api::is_outage(&status) && !(budget.is_spent() && backoff.is_exhausted()) => {
-                    backoff.pause().await
-                }
+                Err(status) if api::is_outage(&status) && !backoff.gives_up(&status, &budget) => backoff.pause().await,
                 outcome => {
                     let mut reply = outcome?.into_inner();
                     reply.lease.iter_mut().for_each(keep_only_device_variables);
@@ -152,7 +145,7 @@ impl Client {
 
     /// `Release`, riding out a restart.
     pub async fn release(&self, lease_id: &str, secret: &str) -> Result<(), Status> {
-        self.send_release(v1::ReleaseRequest { lease_id: lease_id.into(), secret: secret.into(), job_ended: false })
+        self.send_release(v1::ReleaseRequest { lease_id: lease_id.into(), secret: secret.into(), ..Default::default() })
             .await
     }
 

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use tokio::time::Instant;
+use tonic::Status;
 
 use crate::{api, lease::RESTART_GRACE};
 
@@ -24,6 +25,11 @@ impl Backoff {
         self.failing_since.get_or_insert_with(Instant::now);
         tokio::time::sleep(self.pause).await;
         self.pause = LONGEST_PAUSE.min(self.pause * 2);
+    }
+
+    /// Whether to stop asking for chips. After an attempt whose outcome is unknown, that would be to leak a lease.
+    pub fn gives_up(&self, outage: &Status, budget: &WaitBudget) -> bool {
+        budget.is_spent() && (self.is_exhausted() || (self.failing_since.is_none() && api::is_unled(outage)))
     }
 
     /// Whether the attempts have been failing for longer than a restart should take.
@@ -49,7 +55,7 @@ impl WaitBudget {
         self.wait.map(|wait| api::duration(wait.saturating_sub(self.started.elapsed()).max(Duration::from_millis(1))))
     }
 
-    pub fn is_spent(&self) -> bool {
+    fn is_spent(&self) -> bool {
         self.wait.is_none_or(|wait| self.started.elapsed() > wait)
     }
 }

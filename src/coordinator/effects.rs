@@ -43,22 +43,18 @@ impl Task {
                     if was_granted { "lease ended" } else { "request ended" }
                 );
             }
-            Effect::Open(lease) => {
-                let handle = self.handle.clone();
-                self.host.hosted.start(lease, move |event| handle.report(event));
-            }
-            Effect::Vacate(lease) => {
-                let handle = self.handle.clone();
-                self.host.vacate(&lease, move |event| handle.report(event));
-            }
+            for_a_host => self.hosts.act(for_a_host, &self.machine, &self.handle),
         }
     }
 
     pub(super) fn log_strays(&self, fact: &Event) {
         let Event::Observed { chip, observation } = fact else { return };
+        if observation.holders.is_empty() {
+            return;
+        }
         let known = self.machine.observations().find(|(seen, _)| seen == chip).map(|(_, earlier)| &earlier.holders);
         for holder in observation.holders.iter().filter(|holder| !known.is_some_and(|known| known.contains(holder))) {
-            if let Some(lease) = self.machine.lease_of(holder).filter(|lease| !lease.chips.contains(chip)) {
+            if let Some(lease) = self.machine.lease_of(*chip, holder).filter(|lease| !lease.chips.contains(chip)) {
                 let (owner, chip) = (&*lease.request.owner, self.platform.topology.chip_in(*chip).id);
                 tracing::warn!(
                     lease = lease.id,

@@ -5,10 +5,10 @@ use std::{collections::HashMap, sync::Arc};
 use tokio::sync::{mpsc, watch};
 use tonic::Status;
 
-use super::handle::Command;
+use super::{Forwarder, handle::Command};
 use crate::{
     api,
-    lease::{Ending, Event, Lease, LeaseId, Machine, Phase, Scope},
+    lease::{Ending, Event, Lease, LeaseId, Machine, Phase, Rank, Scope},
 };
 
 #[derive(Clone)]
@@ -23,7 +23,13 @@ pub struct Standing {
 pub struct Follower {
     id: LeaseId,
     standings: watch::Receiver<Standing>,
-    hang_up: Option<mpsc::UnboundedSender<Command>>,
+    hang_up: Option<HangUp>,
+}
+
+pub(super) struct HangUp {
+    pub commands: mpsc::UnboundedSender<Command>,
+    pub rank: Option<Rank>,
+    pub forwarder: Option<Arc<dyn Forwarder>>,
 }
 
 impl Follower {
@@ -51,9 +57,19 @@ impl Follower {
 
 impl Drop for Follower {
     fn drop(&mut self) {
-        if let Some(commands) = &self.hang_up {
-            // A coordinator that has stopped must not hear of it: shutdown is not a hang-up.
-            let _ = commands.send(Command::fact(Event::Detach(self.id)));
+        let Some(HangUp { commands, rank, forwarder }) = self.hang_up.take() else { return };
+        let (id, hung_up) = (self.id, rank.map_or(Event::Detach(self.id), |rank| Event::RankHungUp(self.id, rank)));
+        let is_over = self.standings.borrow().ending.is_some() || commands.is_closed();
+        // A coordinator that has stopped must not hear of it: shutdown is not a hang-up.
+        let tell = move |event| drop(commands.send(Command::fact(event)));
+        match forwarder {
+            _ if is_over => {}
+            None => tell(hung_up),
+            Some(forwarder) => {
+                tokio::spawn(
+                    async move { tell(if forwarder.answers().await { hung_up } else { Event::Stranded(id) }) },
+                );
+            }
         }
     }
 }
@@ -69,16 +85,15 @@ fn has_more_to_hear(lease: &Lease) -> bool {
 }
 
 impl Followers {
-    pub fn attach(
-        &mut self,
-        machine: &Machine,
-        lease: &Arc<Lease>,
-        commands: &mpsc::UnboundedSender<Command>,
-    ) -> Follower {
+    pub fn attach(&mut self, machine: &Machine, lease: &Arc<Lease>, hang_up: HangUp) -> Follower {
         let standing = Standing { lease: lease.clone(), queue_position: machine.queue_position(lease), ending: None };
         let mut standings = match self.by_lease.get(&lease.id) {
             Some(sender) => {
-                sender.send_replace(standing);
+                // Those who follow it already have no news in this.
+                sender.send_if_modified(|old| {
+                    *old = standing;
+                    false
+                });
                 sender.subscribe()
             }
             None => {
@@ -88,7 +103,7 @@ impl Followers {
             }
         };
         standings.mark_changed();
-        Follower { id: lease.id, standings, hang_up: Some(commands.clone()) }
+        Follower { id: lease.id, standings, hang_up: Some(hang_up) }
     }
 
     pub fn changed(&mut self, machine: &Machine, id: LeaseId) {

@@ -11,11 +11,11 @@ use tokio::{
 };
 use tonic::Status;
 
-use super::Follower;
+use super::{Follower, Forwarder};
 use crate::{
     api,
-    error::Result,
-    lease::{Event, Lease, LeaseId, Machine, Now, Time},
+    error::{Result, error},
+    lease::{Event, Lease, Machine, Now, Time},
 };
 
 const RELEASE_PATIENCE: Duration = Duration::from_secs(5);
@@ -27,11 +27,12 @@ pub(super) struct Command {
     pub event: Event,
     /// `None` for a fact, which nobody awaits and which must not be lost.
     pub reply: Option<oneshot::Sender<Result<Outcome>>>,
+    pub forwarder: Option<Arc<dyn Forwarder>>,
 }
 
 impl Command {
     pub fn fact(event: Event) -> Self {
-        Self { event, reply: None }
+        Self { event, reply: None, forwarder: None }
     }
 }
 
@@ -51,21 +52,31 @@ pub struct Coordinator {
 }
 
 impl Coordinator {
+    /// For a daemon that does not lead its slice: it has no leases to show, and answers no request.
+    pub fn absent(blank: Machine) -> Self {
+        let (commands, snapshots) = (mpsc::unbounded_channel().0, watch::channel(Arc::new(blank)).1);
+        Self { commands, snapshots, revisions: broadcast::Sender::new(1), started: Instant::now() }
+    }
     /// Returns once the change is durable. Dropping the future does not cancel the change.
     pub async fn request(&self, event: Event) -> Result<Outcome, Status> {
+        self.send(event, None).await
+    }
+
+    async fn send(&self, event: Event, forwarder: Option<Arc<dyn Forwarder>>) -> Result<Outcome, Status> {
         let (reply, replied) = oneshot::channel();
-        self.commands.send(Command { event, reply: Some(reply) }).map_err(|_| api::stopping())?;
+        self.commands.send(Command { event, reply: Some(reply), forwarder }).map_err(|_| api::stopping())?;
         Ok(replied.await.map_err(|_| api::stopping())??)
     }
 
-    /// For `Acquire` and `Attach`.
-    pub async fn follow(&self, event: Event) -> Result<Follower, Status> {
-        Ok(self.request(event).await?.follower.expect("acquiring and attaching give a follower"))
+    /// For `Acquire`, `Join` and `Attach`.
+    pub async fn follow(&self, event: Event, forwarder: Option<Arc<dyn Forwarder>>) -> Result<Follower, Status> {
+        let too_late = || error!(ALREADY_EXISTS, "the gang has run on other hosts, so this one is not needed").into();
+        self.send(event, forwarder).await?.follower.ok_or_else(too_late)
     }
 
     /// Waits a little for the chips to come free, so that the caller can acquire them again at once.
-    pub async fn release(&self, id: LeaseId, job_ended: bool) -> Result<(), Status> {
-        if self.request(if job_ended { Event::Finish(id) } else { Event::Release(id) }).await?.lease.is_some() {
+    pub async fn release(&self, release: Event) -> Result<(), Status> {
+        if let Some(id) = self.request(release).await?.lease.map(|lease| lease.id) {
             let mut snapshots = self.snapshots.clone();
             let _ = timeout(RELEASE_PATIENCE, snapshots.wait_for(|machine| !machine.is_letting_go(id))).await;
         }

@@ -1,36 +1,51 @@
-//! The part of leasing that happens on the chips' own host: watching them, and the processes that use them.
+//! The chips of a daemon that runs alone.
 
 use std::sync::Arc;
 
+use super::{Coordinator, Hosts};
 use crate::{
     driver::HostedLeases,
     host::{process, watch::ChipWatch},
-    lease::{Event, Lease},
-    topology::Slot,
+    lease::{Effect, Event, Machine},
+    platform::Platform,
 };
 
 pub struct LocalHost {
-    pub first_slot: Slot,
+    pub platform: Arc<Platform>,
     pub watch: ChipWatch,
     pub hosted: Arc<HostedLeases>,
 }
 
-impl LocalHost {
-    /// What has changed about the chips since this was last asked.
-    pub fn look(&mut self, is_in_use: impl Fn(Slot) -> bool, before_grant: bool) -> Vec<Event> {
-        let changes = self.watch.look(|index| is_in_use(self.first_slot + index), before_grant).into_iter();
-        changes.map(|(index, observation)| Event::Observed { chip: self.first_slot + index, observation }).collect()
+#[tonic::async_trait]
+impl Hosts for LocalHost {
+    fn look(&mut self, machine: &Machine, before_grant: bool) -> Vec<Event> {
+        let first = self.platform.topology.local_host().slots.start;
+        // Before the stored state is known any chip may be leased, so none is opened to see whether it is busy.
+        let changes = self.watch.look(|index| !machine.is_restored() || machine.is_in_use(first + index), before_grant);
+        changes.into_iter().map(|(index, observation)| Event::Observed { chip: first + index, observation }).collect()
     }
 
-    /// Stops a lease's driver process or awaits its job, and then reports `Vacated`.
-    pub fn vacate(&self, lease: &Lease, report: impl FnOnce(Event) + Send + 'static) {
-        let id = lease.id;
-        match lease.request.job {
-            Some(job) => drop(tokio::spawn(async move {
-                process::exited(job).await;
-                report(Event::Vacated { id, error: None });
-            })),
-            None => self.hosted.stop(id),
+    async fn stirred(&mut self) {
+        self.watch.stirred().await;
+    }
+
+    fn act(&mut self, effect: Effect, machine: &Machine, coordinator: &Coordinator) {
+        let coordinator = coordinator.clone();
+        match effect {
+            Effect::Open(lease) => {
+                self.hosted.start(self.platform.clone(), lease, move |event| coordinator.report(event))
+            }
+            Effect::Vacate(lease) => {
+                self.hosted.stop(lease.id);
+                for (_, job, exited) in machine.jobs_of(&lease) {
+                    let coordinator = coordinator.clone();
+                    tokio::spawn(async move {
+                        process::exited(job).await;
+                        coordinator.report(exited);
+                    });
+                }
+            }
+            _ => {}
         }
     }
 }

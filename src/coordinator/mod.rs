@@ -7,12 +7,17 @@
 mod effects;
 mod followers;
 mod handle;
+mod hosts;
 mod local_host;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 pub use followers::{Follower, Standing};
 pub use handle::{Coordinator, Snapshot};
+pub use hosts::{Forwarder, Hosts};
 pub use local_host::LocalHost;
 use tokio::{
     sync::{broadcast, mpsc, watch},
@@ -21,12 +26,12 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use self::{
-    followers::Followers,
+    followers::{Followers, HangUp},
     handle::{Command, Outcome},
 };
 use crate::{
     error::{Error, Result},
-    lease::{Ending, Event, Lease, Machine, Outbox, Record, Time},
+    lease::{Ending, Event, Grid, Lease, Machine, Outbox, Policy, Record, Time},
     metrics::Metrics,
     platform::Platform,
     store::Store,
@@ -42,11 +47,18 @@ const ANNOUNCE_AFTER: Duration = Duration::from_millis(20);
 const ANNOUNCE_AFTER_EACH: Duration = Duration::from_micros(500);
 const REVISIONS_KEPT: usize = 64;
 
+pub fn new_machine(platform: &Platform, policy: Policy) -> Machine {
+    // Counting from the clock keeps a poller from mistaking a restarted daemon's revision for one it knows.
+    let first_revision = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
+    let policy = Policy { hosts: platform.members.as_ref().map(|members| members.names.clone()), ..policy };
+    Machine::new(Grid::new(&platform.topology), platform.reach(), policy, first_revision)
+}
+
 pub struct Task {
     machine: Machine,
     store: Store,
     platform: Arc<Platform>,
-    host: LocalHost,
+    hosts: Box<dyn Hosts>,
     metrics: Arc<Metrics>,
     handle: Coordinator,
     commands: mpsc::UnboundedReceiver<Command>,
@@ -63,7 +75,7 @@ impl Task {
         machine: Machine,
         store: Store,
         platform: Arc<Platform>,
-        host: LocalHost,
+        hosts: Box<dyn Hosts>,
         metrics: Arc<Metrics>,
     ) -> Self {
         let (sender, commands) = mpsc::unbounded_channel();
@@ -76,7 +88,7 @@ impl Task {
             machine,
             store,
             platform,
-            host,
+            hosts,
             metrics,
             handle,
             commands,
@@ -94,8 +106,7 @@ impl Task {
 
     pub async fn restore(&mut self, records: Vec<Record>, boot_id: &str) -> Result<()> {
         let (now, mut out) = (self.handle.now(), Outbox::default());
-        // Any chip may turn out to be leased, so none is opened to see whether it is busy.
-        for fact in self.host.look(|_| true, false) {
+        for fact in self.hosts.look(&self.machine, false) {
             self.machine.apply(now, &fact, &mut out)?;
         }
         self.machine.restore(now, records, boot_id, &mut out);
@@ -115,7 +126,7 @@ impl Task {
             tokio::select! {
                 biased;
                 () = &mut stopped => break,
-                () = std::future::ready(()), if !group.is_empty() => {}
+                () = std::future::ready(()), if !group.is_empty() || self.store.is_lost() => {}
                 () = &mut alarm, if is_alarm_set => {
                     is_alarm_set = false;
                     if alarm.deadline().elapsed() > HEARTBEAT {
@@ -124,12 +135,16 @@ impl Task {
                     group.push(Command::fact(Event::Tick));
                 }
                 _ = self.commands.recv_many(&mut group, LARGEST_GROUP) => {}
-                () = self.host.watch.stirred() => {}
+                () = self.hosts.stirred() => {}
             }
             // Whatever has happened to the chips by now counts before any request does.
             let may_grant = group.iter().any(|command| !matches!(command.event, Event::Renew(_)));
             let facts = group.iter().take_while(|command| matches!(command.event, Event::Observed { .. })).count();
             group.splice(facts..facts, self.look(may_grant));
+            // Whoever awaits a reply is then told to try again, and the next leader knows what has been stored.
+            if self.store.is_lost() {
+                break;
+            }
             self.process(group).await;
 
             // An alarm that rings early is harmless, so it is only ever moved forward in time after it has rung.
@@ -139,15 +154,15 @@ impl Task {
             }
         }
         // The store is left as a crash would leave it, so there is just one way of coming back.
-        for lease in self.machine.holders().filter(|lease| lease.request.hosted && lease.fence > 0) {
+        let ends_with_us =
+            |lease: &&Arc<Lease>| lease.request.hosted && lease.fence > 0 && !self.machine.spans_daemons();
+        for lease in self.machine.holders().filter(ends_with_us) {
             self.followers.ended(lease, &Ending::daemon_stopped());
         }
     }
 
     fn look(&mut self, before_grant: bool) -> Vec<Command> {
-        let facts = self.host.look(|chip| self.machine.is_in_use(chip), before_grant);
-        facts.iter().for_each(|fact| self.log_strays(fact));
-        facts.into_iter().map(Command::fact).collect()
+        self.hosts.look(&self.machine, before_grant).into_iter().map(Command::fact).collect()
     }
 
     fn next_alarm(&self) -> Option<Instant> {
@@ -157,6 +172,7 @@ impl Task {
     }
 
     async fn process(&mut self, mut group: Vec<Command>) {
+        group.iter().for_each(|command| self.log_strays(&command.event));
         group.splice(..0, self.deferred.drain(..));
         let (now, mut out) = (self.handle.now(), Outbox::default());
         let outcomes = group.iter().map(|command| self.machine.apply(now, &command.event, &mut out)).collect();
@@ -167,6 +183,7 @@ impl Task {
                 }
                 self.conclude(group, outcomes, out);
             }
+            Err(error) if self.store.is_lost() => return tracing::warn!(%error, "a commit's outcome is not known"),
             Err(error) => self.salvage(group, &error),
         }
         if self.announce_at.take_if(|due| *due <= now.time).is_some() {
@@ -176,14 +193,14 @@ impl Task {
 
     async fn commit(&mut self, records: &[Record]) -> Result<()> {
         if !records.is_empty() {
-            self.metrics.committed(self.store.commit(records).await?);
+            let took = self.store.commit(records).await;
+            self.metrics.committed(took.inspect_err(|_| _ = self.metrics.commit_failures.inc())?);
         }
         Ok(())
     }
 
     /// Goes back to the last commit. Requests that need no storing, renewals above all, are still served.
     fn salvage(&mut self, group: Vec<Command>, error: &Error) {
-        self.metrics.commit_failures.inc();
         let now = self.handle.now();
         if self.retry_at.replace(now.time + RETRY_COMMIT_AFTER).is_none() {
             tracing::error!(%error, "commit failed");
@@ -222,11 +239,18 @@ impl Task {
 
         // Followers attach before the effects run, or one would miss a grant or an end from later in its own group.
         let mut replies = Vec::new();
-        for (Command { event, reply }, outcome) in group.into_iter().zip(outcomes) {
-            let attaches = matches!(event, Event::Acquire { .. } | Event::Attach { .. });
+        for (Command { event, reply, forwarder }, outcome) in group.into_iter().zip(outcomes) {
+            let attaches_as = match event {
+                Event::Acquire { .. } => Some(None),
+                Event::Join { rank, .. } => Some(Some(rank)),
+                Event::Attach { rank, .. } => Some(rank),
+                _ => None,
+            };
             let outcome = outcome.map(|lease| {
-                let followed = lease.as_ref().filter(|_| attaches);
-                let follower = followed.map(|lease| self.followers.attach(&self.machine, lease, &self.handle.commands));
+                let follower = lease.as_ref().zip(attaches_as).map(|(lease, rank)| {
+                    let hang_up = HangUp { commands: self.handle.commands.clone(), rank, forwarder };
+                    self.followers.attach(&self.machine, lease, hang_up)
+                });
                 Outcome { lease, follower }
             });
             replies.extend(reply.map(|reply| (reply, outcome)));

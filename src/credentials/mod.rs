@@ -30,7 +30,18 @@ pub const CLIENT_KEY: &str = "client.key";
 pub const TOKEN: &str = "token";
 
 /// Each may do all that the one before may.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum, serde_with::DeserializeFromStr)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    clap::ValueEnum,
+    serde::Serialize,
+    serde_with::DeserializeFromStr,
+)]
 pub enum Role {
     Reader,
     User,

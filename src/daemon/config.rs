@@ -12,7 +12,9 @@ use serde_with::{DisplayFromStr, OneOrMany, serde_as};
 
 use crate::{
     backend::{Abi, LibrarySource, PluginOption},
-    discovery,
+    client::Identity,
+    cluster, discovery,
+    etcd::Etcd,
     lease::Policy,
     platform::search,
     server::Limits,
@@ -122,6 +124,23 @@ pub struct Config {
     #[serde_as(as = "OneOrMany<_>")]
     pub compute_users: Vec<String>,
 
+    /// Lease the whole slice together with its other hosts' daemons, through these etcd members
+    #[arg(long, env = "TPUD_ETCD", value_name = "URLS", help_heading = "Pod slices")]
+    #[serde_as(as = "OneOrMany<_>")]
+    etcd: Vec<String>,
+
+    /// The slice's name in etcd, the same on all its hosts
+    #[arg(long, env = "TPUD_SLICE", value_name = "NAME", help_heading = "Pod slices")]
+    slice: Option<String>,
+
+    /// A folder with ca.pem, client.pem and client.key, for an etcd that has TLS
+    #[arg(long, env = "TPUD_ETCD_IDENTITY", value_name = "DIR", help_heading = "Pod slices")]
+    etcd_identity: Option<PathBuf>,
+
+    /// Where the other daemons reach this one, as IP:PORT [default: the address that reaches etcd, and any port]
+    #[arg(long, env = "TPUD_PEER_LISTEN", value_name = "ADDR", help_heading = "Pod slices")]
+    peer_listen: Option<String>,
+
     #[arg(skip)]
     pub limits: Limits,
 }
@@ -182,6 +201,10 @@ impl Config {
             notice: self.notice.or(file.notice),
             chips_per_user: self.chips_per_user.or(file.chips_per_user),
             compute_users: either(self.compute_users, file.compute_users),
+            etcd: either(self.etcd, file.etcd),
+            slice: self.slice.or(file.slice),
+            etcd_identity: self.etcd_identity.or(file.etcd_identity),
+            peer_listen: self.peer_listen.or(file.peer_listen),
             limits: file.limits,
         }
     }
@@ -197,6 +220,7 @@ impl Config {
             .iter_mut()
             .chain(&mut self.credentials)
             .chain(&mut self.sysroot)
+            .chain(&mut self.etcd_identity)
             .chain(socket)
             .chain(libraries)
         {
@@ -232,12 +256,26 @@ impl Config {
         })
     }
 
+    pub fn cluster(&self) -> anyhow::Result<Option<cluster::Settings>> {
+        ensure!(self.etcd.is_empty() == self.slice.is_none(), "--etcd and --slice go together");
+        let Some(slice) = &self.slice else { return Ok(None) };
+        let tls = self.etcd_identity.as_deref().map(Identity::load).transpose()?.map(Identity::into_tls);
+        if tls.is_none() {
+            tracing::warn!(
+                "etcd has no TLS (--etcd-identity), so whoever can reach it is in effect an admin of this slice"
+            );
+        }
+        let (etcd, peer_listen) = (Etcd::new(&self.etcd, tls)?, self.peer_listen.clone());
+        Ok(Some(cluster::Settings { etcd, slice: slice.trim().to_lowercase(), peer_listen }))
+    }
+
     pub fn policy(&self) -> Policy {
         Policy {
             notice: self.notice.map_or(Duration::from_secs(30), |span| span.0),
             chips_per_user: self.chips_per_user,
             leases_per_user: self.limits.leases_per_user,
             waiters: self.limits.waiters,
+            hosts: None,
         }
     }
 

@@ -1,64 +1,104 @@
 //! The part of the daemon that rests on one topology, and is made afresh when a probe finds another.
 
-use std::{sync::Arc, time::SystemTime};
+use std::sync::Arc;
 
 use anyhow::Context;
+use futures_util::FutureExt;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
-use super::Config;
+use super::Fixtures;
 use crate::{
+    cluster::{Cluster, Membership},
     coordinator::{self, Coordinator, LocalHost},
-    discovery::Discovery,
-    driver::HostedLeases,
     host::{self, watch::ChipWatch},
-    lease::{Grid, Machine},
-    metrics::Metrics,
+    lease::{Grid, Machine, boot_of},
     platform::{Platform, Registry},
+    server::Shared,
     store::Folder,
 };
 
+pub enum Role {
+    Alone(JoinHandle<anyhow::Result<()>>),
+    Member(Membership),
+}
+
 pub struct Leasing {
-    pub registry: Arc<Registry>,
-    pub platform: Arc<Platform>,
-    pub coordinator: Coordinator,
-    pub hosted: Arc<HostedLeases>,
-    pub boot_id: Arc<str>,
-    pub task: JoinHandle<()>,
+    pub shared: Shared,
+    pub role: Role,
     stop: CancellationToken,
 }
 
+fn shared(
+    fixtures: &Fixtures,
+    registry: Registry,
+    platform: Arc<Platform>,
+    coordinator: Coordinator,
+    boot_id: String,
+) -> Shared {
+    Shared {
+        registry: Arc::new(registry),
+        platform,
+        coordinator,
+        hosted: fixtures.hosted.clone(),
+        prober: fixtures.discovery.clone(),
+        limits: fixtures.config.limits.clone(),
+        compute_users: fixtures.config.compute_users.clone(),
+        boot_id: boot_id.into(),
+        stop: CancellationToken::new(),
+    }
+}
+
 impl Leasing {
-    pub async fn start(
-        config: &Config,
-        discovery: &Discovery,
-        folder: Folder,
-        metrics: &Arc<Metrics>,
-    ) -> anyhow::Result<Self> {
+    pub async fn start(fixtures: &Fixtures, folder: Folder) -> anyhow::Result<Self> {
+        let boot_id = host::boot_id().context("cannot read the boot id; is /proc mounted?")?;
+        match &fixtures.cluster {
+            Some(cluster) => Self::as_member(fixtures, folder, cluster, &boot_id).await,
+            None => Self::alone(fixtures, folder, boot_id).await,
+        }
+    }
+
+    async fn alone(fixtures: &Fixtures, folder: Folder, boot_id: String) -> anyhow::Result<Self> {
+        let Fixtures { config, discovery, hosted, metrics, .. } = fixtures;
         let (registry, platform) = discovery.platforms()?;
         let (store, records) = folder.load(platform.clone())?;
-        let boot_id: Arc<str> = host::boot_id().context("cannot read the boot id; is /proc mounted?")?.into();
-        let hosted = HostedLeases::new(platform.clone(), config.library_timeout(), config.limits.hosted_mib_per_chip)?;
-        let local_host = LocalHost {
-            first_slot: platform.topology.local_host().slots.start,
-            watch: ChipWatch::start(discovery.subjects(&platform)?).await,
-            hosted: hosted.clone(),
-        };
-
-        // Counting from the clock keeps a poller from mistaking a restarted daemon's revision for one it knows.
-        let first_revision = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
-        let machine = Machine::new(Grid::new(&platform.topology), platform.reach(), config.policy(), first_revision);
-        let mut task = coordinator::Task::new(machine, store, platform.clone(), local_host, metrics.clone());
+        let watch = ChipWatch::start(discovery.subjects(&platform)?).await;
+        let host = Box::new(LocalHost { platform: platform.clone(), watch, hosted: hosted.clone() });
+        let machine = coordinator::new_machine(&platform, config.policy());
+        let mut task = coordinator::Task::new(machine, store, platform.clone(), host, metrics.clone());
         task.restore(records, &boot_id).await?;
 
-        let (coordinator, stop) = (task.handle(), CancellationToken::new());
-        let task = tokio::spawn(task.run(stop.clone()));
-        Ok(Self { registry: Arc::new(registry), platform, coordinator, hosted, boot_id, task, stop })
+        let (shared, stop) = (shared(fixtures, registry, platform, task.handle(), boot_id), CancellationToken::new());
+        let running = task.run(stop.clone());
+        Ok(Self { shared, role: Role::Alone(tokio::spawn(running.map(Ok))), stop })
+    }
+
+    async fn as_member(
+        fixtures: &Fixtures,
+        folder: Folder,
+        cluster: &Arc<Cluster>,
+        boot_id: &str,
+    ) -> anyhow::Result<Self> {
+        let (registry, platform, measured_at) = cluster.platform().await?;
+        let (policy, stop) = (fixtures.config.policy(), CancellationToken::new());
+        let absent = Coordinator::absent(Machine::new(Grid::new(&platform.topology), 0..0, policy.clone(), 0));
+        let boot_id = boot_of(&platform.host_name(platform.topology.local_host()), boot_id);
+        let shared = shared(fixtures, registry, platform, absent, boot_id);
+        let joining =
+            cluster.join(shared.clone(), (policy, measured_at), fixtures.metrics.clone(), folder, stop.clone());
+        Ok(Self { role: Role::Member(joining.await?), shared, stop })
+    }
+
+    /// Returns only if something has gone wrong, or after `stop`.
+    pub async fn ended(&mut self) -> anyhow::Result<()> {
+        match &mut self.role {
+            Role::Alone(task) | Role::Member(Membership { task, .. }) => task.await?,
+        }
     }
 
     /// Returns once the store is closed. Driver processes are left for the caller to stop.
-    pub async fn stop(self) -> anyhow::Result<()> {
+    pub async fn stop(mut self) -> anyhow::Result<()> {
         self.stop.cancel();
-        Ok(self.task.await?)
+        self.ended().await
     }
 }

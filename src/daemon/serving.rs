@@ -2,81 +2,75 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::future::join_all;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use tokio::sync::watch;
-use tokio_util::sync::CancellationToken;
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-use super::{Config, leasing::Leasing, sockets::Sockets};
+use super::{
+    Fixtures,
+    leasing::{Leasing, Role},
+};
 use crate::{
-    credentials::Credentials,
-    discovery::Discovery,
-    metrics::Metrics,
-    server::{self, Connections, Gate, Shared},
+    cluster,
+    server::{self, Connections, Gate, scrape},
 };
 
 /// How long connections have to close once their streams have been ended.
 const CLOSE_DEADLINE: Duration = Duration::from_secs(1);
 
-/// What lasts for as long as the process.
-pub struct Fixtures {
-    pub config: Config,
-    pub discovery: Arc<Discovery>,
-    pub sockets: Sockets,
-    pub credentials: Option<watch::Receiver<Arc<Credentials>>>,
-    pub metrics: Arc<Metrics>,
-}
-
 pub struct Serving {
     pub leasing: Leasing,
     health: HealthReporter,
-    connections: Arc<Connections>,
-    stop: CancellationToken,
+    connections: Vec<Arc<Connections>>,
 }
 
 impl Serving {
-    pub async fn start(fixtures: &Fixtures, leasing: Leasing) -> anyhow::Result<Self> {
-        let Fixtures { config, discovery, sockets, credentials, metrics } = fixtures;
-        let stop = CancellationToken::new();
-        let (routes, health) = server::routes(Shared {
-            registry: leasing.registry.clone(),
-            platform: leasing.platform.clone(),
-            coordinator: leasing.coordinator.clone(),
-            hosted: leasing.hosted.clone(),
-            discovery: discovery.clone(),
-            limits: config.limits.clone(),
-            compute_users: config.compute_users.clone(),
-            boot_id: leasing.boot_id.clone(),
-            stop: stop.clone(),
-        })?;
+    pub async fn start(fixtures: &Fixtures, mut leasing: Leasing) -> anyhow::Result<Self> {
+        let Fixtures { config, sockets, credentials, metrics, .. } = fixtures;
+        let (stop, coordinator) = (leasing.shared.stop.clone(), leasing.shared.coordinator.clone());
+        let (routes, health) = server::routes(Arc::new(leasing.shared.clone()))?;
         report_health(&health, ServingStatus::Serving).await;
 
         let mut limits = config.limits.clone();
         limits.connections = limits.connections.min(descriptors_for_connections()?);
         limits.connections_per_peer = limits.connections_per_peer.min(limits.connections.div_ceil(2));
-        let gate = Gate::new(routes, &limits, metrics.clone());
-        let connections = Connections::new(gate, &limits, config.keepalive(), metrics.clone(), stop.clone());
-        sockets.unix.iter().for_each(|socket| connections.listen_unix(socket.clone()));
-        if let Some(listener) = sockets.tcp.clone() {
-            connections.listen_tcp(listener, credentials.clone());
+        let connections_for = |detour, keepalive| {
+            let gate = Gate::new(routes.clone(), detour, &limits, metrics.clone());
+            Connections::new(gate, &limits, keepalive, metrics.clone(), stop.clone())
+        };
+        let (mut connections, mut detour) = (Vec::new(), None);
+        let mut leader: scrape::Leader = Arc::new(move || coordinator.clone());
+        if let (Role::Member(membership), Some(cluster)) = (&mut leasing.role, &fixtures.cluster) {
+            let peers = connections_for(Some(membership.for_peers.clone()), cluster::KEEPALIVE);
+            peers.listen_to_peers(cluster.listener.clone(), cluster.tls.clone());
+            connections.push(peers);
+            membership.joined().await?;
+            (detour, leader) = (Some(membership.for_clients.clone()), Arc::new(membership.coordinator()));
         }
+
+        let clients = connections_for(detour, config.keepalive());
+        sockets.unix.iter().for_each(|socket| clients.listen_unix(socket.clone()));
+        if let Some(listener) = sockets.tcp.clone() {
+            clients.listen_tcp(listener, credentials.clone());
+        }
+        connections.push(clients);
         if let Some(listener) = sockets.metrics.clone() {
-            tokio::spawn(server::scrape::serve(listener, metrics.clone(), leasing.coordinator.clone(), stop.clone()));
+            tokio::spawn(scrape::serve(listener, metrics.clone(), leader, stop.clone()));
         }
         if let Some(listener) = sockets.health.clone() {
-            tokio::spawn(server::health::serve(listener, health.clone(), stop.clone()));
+            tokio::spawn(server::health::serve(listener, health.clone(), stop));
         }
-        Ok(Self { leasing, health, connections, stop })
+        Ok(Self { leasing, health, connections })
     }
 
     pub async fn stop(self) -> anyhow::Result<()> {
         report_health(&self.health, ServingStatus::NotServing).await;
         // The coordinator goes first, so that it never takes a closing connection for a holder hanging up.
-        let hosted = self.leasing.hosted.clone();
+        let stop = self.leasing.shared.stop.clone();
         self.leasing.stop().await?;
-        self.stop.cancel();
-        let (_overdue, ()) =
-            tokio::join!(tokio::time::timeout(CLOSE_DEADLINE, self.connections.closed()), hosted.stop_all());
+        stop.cancel();
+        let _overdue =
+            tokio::time::timeout(CLOSE_DEADLINE, join_all(self.connections.iter().map(|it| it.closed()))).await;
         Ok(())
     }
 }

@@ -3,8 +3,8 @@
 use crate::{
     error::{Result, error, fail},
     host::{description::Description, pci::Board},
-    platform::LAYOUT,
     text,
+    topology::LAYOUT,
     topology::{CoreType, Generation, Layout, Shape, Slice},
 };
 
@@ -44,7 +44,7 @@ fn alone(generation: Generation, chips_on_bus: usize) -> Slice {
 }
 
 /// The slice, and this host's worker id.
-fn described(generation: Generation, chips_on_bus: usize, told: &Description) -> Result<(Slice, usize)> {
+pub fn described(generation: Generation, chips_on_bus: usize, told: &Description) -> Result<(Slice, usize)> {
     let name = generation.facts().name;
     let written = told.shape.as_ref().map(|shape| format!("{name}:{shape}")).or(told.accelerator_type.clone());
     let Some(written) = written else { return Ok((alone(generation, chips_on_bus), 0)) };

@@ -6,6 +6,7 @@
 pub mod assumed;
 mod measurement;
 mod probe;
+mod slice;
 
 use std::{
     env,
@@ -18,6 +19,8 @@ use std::{
 use anyhow::{Context, bail};
 use itertools::Itertools;
 use parking_lot::Mutex;
+pub use probe::{Prober, under_lease};
+pub use slice::{SliceMeasurement, WorkerMeasurement};
 use tokio::sync::Notify;
 
 use self::measurement::{Cache, Measurement};
@@ -107,6 +110,10 @@ impl Discovery {
         self.remeasured.notified().await;
     }
 
+    pub fn announce_remeasured(&self) {
+        self.remeasured.notify_one();
+    }
+
     async fn take_measurement(&self, deadline: Duration) -> Measurement {
         // Where there is no TPU, libtpu would keep asking a metadata server that may not be there.
         let skip_metadata = self.claimed.is_none().then(|| ("TPU_SKIP_MDS_QUERY".to_owned(), "1".to_owned()));
@@ -115,7 +122,7 @@ impl Discovery {
     }
 
     /// Returns whether the answer is new, or why there is none. A failure does not displace an earlier success.
-    async fn measure(&self, platform: &str, deadline: Duration) -> Result<bool, String> {
+    pub async fn measure(&self, platform: &str, deadline: Duration) -> Result<bool, String> {
         let new = self.take_measurement(deadline).await;
         let mut known = self.measurement.lock();
         if !new.has_platform(platform) {
@@ -133,19 +140,29 @@ impl Discovery {
         Ok(std::mem::replace(&mut *known, new).surveys != known.surveys)
     }
 
-    /// Every platform that is known, and the one to lease.
-    pub fn platforms(&self) -> anyhow::Result<(Registry, Arc<Platform>)> {
-        let (settings, is_assumed) = (&self.settings, self.is_assumed());
-        let Measurement { mut surveys, failures } = self.measurement.lock().clone();
-        if let Some(Claimed { board, told, .. }) = self.claimed.as_ref().filter(|_| is_assumed) {
+    /// What a library has said of the chips that this daemon manages, or else what is assumed of them.
+    fn tpu_survey(&self) -> (LibrarySource, Survey) {
+        let surveys = &self.measurement.lock().surveys;
+        surveys.iter().find(|(_, survey)| survey.name.eq_ignore_ascii_case(TPU)).cloned().unwrap_or_else(|| {
+            let Claimed { board, told, .. } = self.claimed.as_ref().expect("only asked where there are chips");
             let unheard =
-                settings.libraries.iter().filter(|library| surveys.iter().all(|(heard, _)| heard != *library));
+                self.settings.libraries.iter().filter(|library| surveys.iter().all(|(heard, _)| heard != *library));
             // A hosted lease may yet be able to load it.
             let likeliest = unheard.min_by_key(|library| !library.path.as_ref().is_some_and(|path| path.exists()));
             let usual = || LibrarySource { path: Some(search::FILE_NAME.into()), abi: None, options: Vec::new() };
             let layout = assumed::layout(board, told);
-            let survey = Survey { name: TPU.to_owned(), version: String::new(), abi: None, layout };
-            surveys.insert(0, (likeliest.cloned().unwrap_or_else(usual), survey));
+            (
+                likeliest.cloned().unwrap_or_else(usual),
+                Survey { name: TPU.to_owned(), version: String::new(), abi: None, layout },
+            )
+        })
+    }
+
+    /// Every platform that is known, and the one to lease.
+    pub fn platforms(&self) -> anyhow::Result<(Registry, Arc<Platform>)> {
+        let (settings, Measurement { mut surveys, failures }) = (&self.settings, self.measurement.lock().clone());
+        if self.is_assumed() {
+            surveys.insert(0, self.tpu_survey());
         }
 
         let mut registry = Registry { failures, ..Registry::default() };

@@ -14,55 +14,70 @@ use crate::{
     secret,
 };
 
-impl Discovery {
-    /// Returns whether the answer is new. If it is, [`Self::remeasured`] returns, and the chips stay leased until the
-    /// daemon has started afresh, so that nobody is given them on the strength of the old layout.
-    pub async fn probe(
-        &self,
-        platform: &Platform,
-        coordinator: &Coordinator,
-        wait: Duration,
-        deadline: Duration,
-    ) -> Result<bool, Status> {
-        if platform.is_simulated() {
-            fail!(FAILED_PRECONDITION, "the simulator has nothing to measure");
-        }
-        let request = Request {
-            caller: PROBE.into(),
-            owner: PROBE.into(),
-            request_id: None,
-            name: String::new(),
-            labels: Default::default(),
-            demand: Demand::Exactly(platform.topology.local_host().slots.clone().collect()),
-            scope: Scope::Stream { linger: Duration::ZERO },
-            hosted: false,
-            preemptible: false,
-            job: None,
-        };
-        let secret = Secret::new(&secret::generate());
-        let acquire = Event::Acquire { request: Arc::new(request), wait, secret, boot_id: None };
-        let mut follower = coordinator.follow(acquire).await.map_err(|status| {
-            Status::new(status.code(), format!("measuring needs every chip of this host: {}", status.message()))
-        })?;
-        let lease = follower.granted().await?;
+#[tonic::async_trait]
+pub trait Prober: Send + Sync {
+    /// Returns whether the answer is new. If it is, the daemon is about to take it up.
+    async fn probe(&self, platform: &Platform, coordinator: &Coordinator, wait: Duration) -> Result<bool, Status>;
+}
 
-        let ended = async {
-            loop {
-                if let Some(ending) = follower.next().await?.ending {
-                    return Err::<bool, Status>(api::lease::refusal(&ending).into());
-                }
-            }
-        };
-        let outcome = tokio::select! {
-            ended = ended => return ended,
-            outcome = self.measure(&platform.name, deadline) => outcome,
-        };
-        if outcome == Ok(true) {
-            follower.finish();
-            self.remeasured.notify_one();
-        } else {
-            coordinator.release(lease.id, false).await?;
+#[tonic::async_trait]
+impl Prober for Discovery {
+    async fn probe(&self, platform: &Platform, coordinator: &Coordinator, wait: Duration) -> Result<bool, Status> {
+        let is_new =
+            under_lease(platform, coordinator, wait, self.measure(&platform.name, self.settings.library_timeout))
+                .await?;
+        if is_new {
+            self.announce_remeasured();
         }
-        Ok(outcome.map_err(|reason| error!(FAILED_PRECONDITION, "nothing was measured: {reason}"))?)
+        Ok(is_new)
     }
+}
+
+/// `measure` says whether the answer is new, or why there is none. If it is new, the chips stay leased until the daemon
+/// has started afresh, so that nobody is given them on the strength of the old layout.
+pub async fn under_lease(
+    platform: &Platform,
+    coordinator: &Coordinator,
+    wait: Duration,
+    measure: impl Future<Output = Result<bool, String>>,
+) -> Result<bool, Status> {
+    if platform.is_simulated() {
+        fail!(FAILED_PRECONDITION, "the simulator has nothing to measure");
+    }
+    let request = Request {
+        caller: PROBE.into(),
+        owner: PROBE.into(),
+        request_id: None,
+        name: String::new(),
+        labels: Default::default(),
+        demand: Demand::Exactly(platform.reach().collect()),
+        scope: Scope::Stream { linger: Duration::ZERO },
+        hosted: false,
+        preemptible: false,
+        job: None,
+        gang: None,
+    };
+    let acquire =
+        Event::Acquire { request: Arc::new(request), wait, secret: Secret::new(&secret::generate()), boot_id: None };
+    let mut follower = (coordinator.follow(acquire, None).await)
+        .map_err(|status| Status::new(status.code(), format!("measuring needs every chip: {}", status.message())))?;
+    let lease = follower.granted().await?;
+
+    let ended = async {
+        loop {
+            if let Some(ending) = follower.next().await?.ending {
+                return Err::<bool, Status>(api::lease::refusal(&ending).into());
+            }
+        }
+    };
+    let outcome = tokio::select! {
+        ended = ended => return ended,
+        outcome = measure => outcome,
+    };
+    if outcome == Ok(true) {
+        follower.finish();
+    } else {
+        coordinator.release(Event::Release(lease.id)).await?;
+    }
+    Ok(outcome.map_err(|reason| error!(FAILED_PRECONDITION, "nothing was measured: {reason}"))?)
 }

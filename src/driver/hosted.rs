@@ -19,50 +19,54 @@ use crate::{
 };
 
 struct Running {
+    lease: Arc<Lease>,
     stop: CancellationToken,
     /// Set once its devices are open.
     link: Option<Arc<Link>>,
 }
 
 pub struct HostedLeases {
-    platform: Arc<Platform>,
     open_deadline: Duration,
-    memory_per_chip: u64,
+    mib_per_chip: Option<u64>,
     running: Mutex<HashMap<LeaseId, Running>>,
     stop_all: CancellationToken,
     tasks: TaskTracker,
 }
 
 impl HostedLeases {
-    pub fn new(
-        platform: Arc<Platform>,
-        open_deadline: Duration,
-        mib_per_chip: Option<u64>,
-    ) -> anyhow::Result<Arc<Self>> {
-        let memory_per_chip = match mib_per_chip {
-            Some(mib) => mib.saturating_mul(1 << 20),
-            None => Meminfo::current()?.mem_total / 2 / platform.topology.chips_per_host().max(1) as u64,
-        };
+    pub fn new(open_deadline: Duration, mib_per_chip: Option<u64>) -> Arc<Self> {
         let (running, stop_all, tasks) = Default::default();
-        Ok(Arc::new(Self { platform, open_deadline, memory_per_chip, running, stop_all, tasks }))
+        Arc::new(Self { open_deadline, mib_per_chip, running, stop_all, tasks })
+    }
+
+    /// The leases whose devices are open.
+    pub fn opened(&self) -> Vec<LeaseId> {
+        self.running.lock().iter().filter(|(_, running)| running.link.is_some()).map(|(&id, _)| id).collect()
+    }
+
+    pub fn stop_all_but(&self, kept: &[LeaseId]) {
+        self.running.lock().iter().filter(|(id, _)| !kept.contains(id)).for_each(|(_, running)| running.stop.cancel());
     }
 
     /// Starts a lease's driver process. Reports `Opened` if that works, and always, in the end, `Vacated`.
-    pub fn start(self: &Arc<Self>, lease: Arc<Lease>, report: impl Fn(Event) + Send + Sync + 'static) {
+    pub fn start(
+        self: &Arc<Self>,
+        platform: Arc<Platform>,
+        lease: Arc<Lease>,
+        report: impl Fn(Event) + Send + Sync + 'static,
+    ) {
         let (this, stop) = (self.clone(), self.stop_all.child_token());
-        self.running.lock().insert(lease.id, Running { stop: stop.clone(), link: None });
+        self.running.lock().insert(lease.id, Running { lease: lease.clone(), stop: stop.clone(), link: None });
         self.tasks.spawn(async move {
-            let error = this.supervise(&lease, &stop, || report(Event::Opened(lease.id))).await.err();
+            let error = this.supervise(&platform, &lease, &stop, || report(Event::Opened(lease.id))).await.err();
             this.running.lock().remove(&lease.id);
             report(Event::Vacated { id: lease.id, error });
         });
     }
 
-    /// Does nothing if the process has gone, and so has reported that already.
-    pub fn stop(&self, id: LeaseId) {
-        if let Some(running) = self.running.lock().get(&id) {
-            running.stop.cancel();
-        }
+    /// Returns false if there is no such process, and so there will be no report.
+    pub fn stop(&self, id: LeaseId) -> bool {
+        self.running.lock().get(&id).inspect(|running| running.stop.cancel()).is_some()
     }
 
     pub async fn stop_all(&self) {
@@ -71,14 +75,22 @@ impl HostedLeases {
         self.tasks.wait().await;
     }
 
-    pub fn link(&self, id: LeaseId) -> Option<Arc<Link>> {
-        self.running.lock().get(&id)?.link.clone()
+    /// For a lease whose devices are open here.
+    pub fn link(&self, id: LeaseId) -> Option<(Arc<Lease>, Arc<Link>)> {
+        let running = self.running.lock();
+        let Running { lease, link, .. } = running.get(&id).filter(|running| !running.stop.is_cancelled())?;
+        Some((lease.clone(), link.clone()?))
     }
 
-    async fn supervise(&self, lease: &Lease, stop: &CancellationToken, opened: impl FnOnce()) -> Result<()> {
-        let request = self.open_request(lease)?;
-        let mut process =
-            DriverProcess::start(&JobEnvironment::new(&self.platform, &lease.chips, Split::ByHost).shared)?;
+    async fn supervise(
+        &self,
+        platform: &Platform,
+        lease: &Lease,
+        stop: &CancellationToken,
+        opened: impl FnOnce(),
+    ) -> Result<()> {
+        let request = self.open_request(platform, lease)?;
+        let mut process = DriverProcess::start(&JobEnvironment::new(platform, &lease.chips, Split::ByHost).shared)?;
         let link = Link::new(process.control.clone());
         let life = async {
             if let Err(fault) = process.call(Kind::Open(request), self.open_deadline).await {
@@ -101,13 +113,18 @@ impl HostedLeases {
         outcome
     }
 
-    fn open_request(&self, lease: &Lease) -> Result<Open> {
-        let topology = &self.platform.topology;
+    fn open_request(&self, platform: &Platform, lease: &Lease) -> Result<Open> {
+        let topology = &platform.topology;
+        let memory = || Meminfo::current().map_err(|cause| error!(INTERNAL, "cannot read /proc/meminfo: {cause}"));
+        let memory_per_chip = match self.mib_per_chip {
+            Some(mib) => mib.saturating_mul(1 << 20),
+            None => memory()?.mem_total / 2 / topology.chips_per_host() as u64,
+        };
         let (cores, host_id) = (topology.tensor_cores(), topology.chip_in(lease.chips[0]).host_id);
         Ok(Open {
-            source_json: supervisor::to_json(&self.platform.source)?,
+            source_json: supervisor::to_json(&platform.source)?,
             lease_id: lease.id,
-            host_memory_bytes: self.memory_per_chip.saturating_mul(lease.chips.len() as u64),
+            host_memory_bytes: memory_per_chip.saturating_mul(lease.chips.len() as u64),
             devices: (topology.devices_within(cores, host_id, &lease.chips))
                 .map(|device| open::Device { id: device.id, host_ordinal: device.ordinal as u32 })
                 .collect(),

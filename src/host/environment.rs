@@ -118,7 +118,7 @@ fn of_the_job(platform: &Platform, hosts: &[&[&Chip]], on_each: &[&[&Chip]]) -> 
     let host_of = |chips: &&[&Chip]| &topology.hosts()[chips[0].host_id];
     let names = match hosts {
         [_] => vec!["localhost".to_owned()],
-        _ => hosts.iter().map(|chips| platform.host_name(host_of(chips))).collect(),
+        _ => hosts.iter().map(|chips| platform.host_address(host_of(chips))).collect(),
     };
     let (_, host_grid) = Shape::around(hosts.iter().map(|chips| host_of(chips).position));
     let (tile, grid) = match (box_of(platform, hosts[0]), on_each.len()) {

@@ -5,7 +5,9 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use super::{Ending, Lease, LeaseId, Process, Request, Secret};
+use serde::{Deserialize, Serialize};
+
+use super::{Ending, Lease, LeaseId, Process, Rank, Request, Secret};
 use crate::{error::Error, topology::Slot};
 
 #[derive(Clone, Debug)]
@@ -17,13 +19,36 @@ pub enum Event {
         secret: Secret,
         boot_id: Option<Arc<str>>,
     },
+    /// As `Acquire`, for a gang, whose lease may exist already.
+    Join {
+        request: Arc<Request>,
+        wait: Duration,
+        secret: Secret,
+        rank: Rank,
+    },
     /// A stream re-attaches. A zero `wait` keeps a waiter's deadline.
     Attach {
         id: LeaseId,
         wait: Duration,
+        rank: Option<Rank>,
     },
     /// A follower hung up.
     Detach(LeaseId),
+    RankHungUp(LeaseId, Rank),
+    /// A follower was cut off by the loss of a daemon on its way, which is not its fault.
+    Stranded(LeaseId),
+    /// A rank's process has been seen to exit.
+    RankExited {
+        id: LeaseId,
+        host: usize,
+    },
+    /// A rank's job has ended: badly if there is a `failure`, and with nothing left running if `is_gone`.
+    RankEnded {
+        id: LeaseId,
+        host: usize,
+        failure: Option<Arc<str>>,
+        is_gone: bool,
+    },
     Renew(LeaseId),
     Release(LeaseId),
     /// A release by a job that has left no process behind.
@@ -49,6 +74,20 @@ pub enum Event {
         chip: Slot,
         observation: Observation,
     },
+    /// A host has looked at a reserved lease's chips. `refusal` says what is wrong with them.
+    Confirmed {
+        id: LeaseId,
+        host: usize,
+        refusal: Option<Arc<str>>,
+    },
+    HostSilent(usize),
+    /// `hosted` has the leases whose driver processes it is running, and `last_fence` is the last it gave alone.
+    HostJoined {
+        host: usize,
+        boot_id: String,
+        hosted: Vec<LeaseId>,
+        last_fence: u64,
+    },
     /// Deadlines may have passed.
     Tick,
     /// The daemon has not been running for a while, which is not the holders' fault.
@@ -56,7 +95,7 @@ pub enum Event {
 }
 
 /// What the host shows of a chip. The default is a chip that is there and known to be closed.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Observation {
     /// Open in some process, or not yet seen to be closed.
     pub open: bool,
@@ -64,11 +103,13 @@ pub struct Observation {
     pub checking: bool,
     pub holders: Vec<Holder>,
     pub unavailable: Option<Arc<str>>,
+    /// It is unavailable only because its host cannot be heard.
+    pub silent: bool,
     /// Why a holder could have been missed.
     pub unverified: Option<Arc<str>>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Holder {
     pub pid: u32,
     pub user: String,
@@ -106,9 +147,13 @@ pub enum Effect {
         lease: Arc<Lease>,
         ending: Ending,
     },
+    /// Ask each of its hosts, and answer with `Confirmed`.
+    Confirm(Arc<Lease>),
+    /// Tell a host that has joined what concerns it.
+    Welcome(usize),
     /// Start its driver process, and answer with `Opened` or `Vacated`.
     Open(Arc<Lease>),
-    /// Stop its driver process or await its job, and answer with `Vacated`.
+    /// Stop its driver process or await its jobs, and answer with `Vacated` or `RankExited`.
     Vacate(Arc<Lease>),
 }
 

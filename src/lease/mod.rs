@@ -1,9 +1,9 @@
 //! Leasing, as a state machine that is told the time. Pure: no gRPC, tokio, files or clock.
 //!
 //! ```text
-//!            no room, may wait            hosted               ends while its chips are in use
+//!            no room, may wait    hosted, a gang, or on etcd   ends while its chips are in use
 //!  Acquire ──────► Waiting ──────► Reserved ──────► Active ──────► Draining ──────► (gone)
-//!     │               └────────────── direct ────────▲ │                               ▲
+//!     │               └─────────── otherwise ────────▲ │                               ▲
 //!     └──────────────────── room now ────────────────┘ └────── ends, chips idle ───────┘
 //! ```
 //!
@@ -20,8 +20,9 @@ mod queue;
 
 pub use chip_set::ChipSet;
 pub use event::{Counters, Effect, Event, Holder, Observation, Outbox, Record};
-pub use machine::{ChipState, Fit, Machine, Policy, RESTART_GRACE};
+pub use machine::{ChipState, Fit, Machine, Policy, RESTART_GRACE, boot_of};
 pub use model::{
-    Cause, Ending, Lease, LeaseId, Notice, Now, PROBE, Phase, Process, Request, Revocation, Scope, Secret, Time,
+    Cause, Ending, Gang, Lease, LeaseId, Muster, Notice, Now, PROBE, Phase, Process, Rank, Request, Revocation, Scope,
+    Secret, Time,
 };
 pub use placement::{Demand, Grid, Place, Size};

@@ -3,14 +3,17 @@
 use std::{
     collections::BTreeMap,
     fmt,
+    ops::Range,
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
+use imbl::{OrdMap, OrdSet};
+use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
 
 use super::{Demand, Place};
-use crate::error::Code;
+use crate::{error::Code, topology::Slot};
 
 /// Counts up from 1 and is never reused, so it is also a waiter's ticket.
 pub type LeaseId = u64;
@@ -59,11 +62,38 @@ pub enum Scope {
     Stream { linger: Duration },
 }
 
-/// A process on the daemon's host, told apart from a later one with its pid by when it started.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A process, told apart from a later one with its pid by when it started.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Process {
     pub pid: u32,
     pub start_ticks: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Gang {
+    pub name: Arc<str>,
+    /// How long the chosen hosts have to join.
+    pub barrier: Duration,
+}
+
+/// A process that joins a gang. Here and throughout leasing, a host goes by its rank of position.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Rank {
+    pub host: usize,
+    pub job: Process,
+}
+
+/// Who has answered, and who has yet to, before a lease is granted.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Muster {
+    pub unconfirmed: OrdSet<usize>,
+    pub refusals: OrdMap<usize, Arc<str>>,
+    pub confirm_by: Time,
+    /// Everyone who has joined its gang, chosen or not, by host.
+    pub joined: OrdMap<usize, Process>,
+    /// The hosts whose rank has been heard from since the host itself last was.
+    pub attached: OrdSet<usize>,
+    pub gather_by: Option<Time>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -80,6 +110,7 @@ pub struct Request {
     pub preemptible: bool,
     /// The chips drain until this process has exited.
     pub job: Option<Process>,
+    pub gang: Option<Gang>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,6 +125,9 @@ pub enum Cause {
     DriverFailed(Code),
     DaemonStopped,
     Rebooted,
+    NotConfirmed,
+    BarrierTimedOut,
+    RankFailed,
     /// Only ever a notice: a lease keeps a chip that has gone missing.
     ChipLost,
 }
@@ -134,7 +168,7 @@ pub enum Phase {
         wait: Duration,
         until: Time,
     },
-    /// A hosted lease whose driver process is starting.
+    /// Its hosts are confirming, its gang is gathering, or its driver process is starting.
     Reserved,
     Active,
     Draining {
@@ -160,6 +194,8 @@ pub struct Lease {
     /// When it was granted or, before that, asked for.
     pub since: SystemTime,
     pub revocation: Option<Revocation>,
+    /// Its gang's processes that have not ended, by host. Once it has chips, only those on their hosts.
+    pub ranks: OrdMap<usize, Process>,
 
     // The rest is not stored: a restart gives every holder its full time again.
     /// Calls that are attached to it.
@@ -168,11 +204,22 @@ pub struct Lease {
     pub preempted_at: Option<Time>,
     /// Why one of its chips has become unavailable.
     pub lost_chip: Option<Arc<str>>,
+    pub muster: Muster,
 }
 
 impl Lease {
     pub fn is_waiting(&self) -> bool {
         matches!(self.phase, Phase::Waiting { .. })
+    }
+
+    pub fn has_chip_among(&self, slots: &Range<Slot>) -> bool {
+        self.chips.get(self.chips.partition_point(|&chip| chip < slots.start)).is_some_and(|chip| slots.contains(chip))
+    }
+
+    /// When a reserved lease has waited too long for its hosts or its gang.
+    pub(super) fn ready_by(&self) -> Option<Time> {
+        let Muster { unconfirmed, confirm_by, gather_by, .. } = &self.muster;
+        if unconfirmed.is_empty() { *gather_by } else { Some(*confirm_by) }
     }
 
     /// Whether its holder, job or driver process may have its chips open, or be about to open them.
@@ -202,7 +249,8 @@ impl Lease {
         let own = match self.phase {
             Phase::Draining { hopeful_until, .. } => return hopeful_until,
             Phase::Waiting { until, .. } => Some(until),
-            Phase::Reserved | Phase::Active => None,
+            Phase::Reserved => self.ready_by(),
+            Phase::Active => None,
         };
         let revoked = self.revocation.as_ref().map(|revocation| revocation.due);
         [own, self.expires, self.preempted_at, revoked].into_iter().flatten().min()

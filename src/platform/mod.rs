@@ -3,7 +3,9 @@
 mod registry;
 pub mod search;
 
-use std::ops::Range;
+use std::{collections::HashMap, ops::Range, sync::Arc};
+
+use parking_lot::RwLock;
 
 pub use registry::{Failure, Registry};
 
@@ -15,8 +17,26 @@ use crate::{
 
 /// The entry in `assumed` for a topology whose chip indices were not measured.
 pub const CHIP_INDICES: &str = "chip indices";
-/// The entry in `assumed` for a topology that no library has confirmed.
-pub const LAYOUT: &str = "layout";
+
+/// The hosts of a slice whose daemons share an etcd.
+#[derive(Debug)]
+pub struct Members {
+    /// By host id. A host is named after its worker id, which no measurement changes.
+    pub names: Arc<[String]>,
+    /// By host id: where a job's other processes reach it. The leader learns these as hosts join.
+    pub addresses: RwLock<Vec<Option<String>>>,
+    pub ids_by_name: HashMap<String, usize>,
+}
+
+impl Members {
+    pub fn new(names: Arc<[String]>) -> Self {
+        Self {
+            addresses: RwLock::new(vec![None; names.len()]),
+            ids_by_name: names.iter().cloned().zip(0..).collect(),
+            names,
+        }
+    }
+}
 
 #[derive(Debug)]
 pub struct Platform {
@@ -26,10 +46,11 @@ pub struct Platform {
     pub abi: Option<Abi>,
     pub source: Source,
     pub topology: Topology,
-    /// Whether this daemon leases the whole slice, and not just its own host.
+    /// Whether this one daemon is every host of a simulated slice.
     pub plays_every_host: bool,
     /// The box that chips 0 and 1 of a host form, for where that has not been measured.
     pub pair_shape: Shape,
+    pub members: Option<Members>,
 }
 
 impl Platform {
@@ -37,12 +58,14 @@ impl Platform {
         let local_devices = &survey.layout.local_devices;
         let indices_measured =
             !local_devices.is_empty() && local_devices.iter().all(|device| device.hardware_id.is_some());
+        let measured_hosts = 1 + survey.layout.other_hosts.len();
+        let unmeasured_hosts = |topology: &Topology| topology.hosts().len() > measured_hosts;
         let mut topology = Topology::new(survey.layout)?;
         if matches!(source, Source::Library(_)) && !topology.flat {
             let assumptions = [
                 (topology.wraparound().is_some(), "wraparound"),
                 (!indices_measured, CHIP_INDICES),
-                (indices_measured && topology.hosts().len() > 1, "chip indices of other hosts"),
+                (indices_measured && unmeasured_hosts(&topology), "chip indices of other hosts"),
             ];
             topology
                 .assumed
@@ -56,6 +79,7 @@ impl Platform {
             topology,
             plays_every_host: false,
             pair_shape: Shape([1, 2, 1]),
+            members: None,
         })
     }
 
@@ -70,16 +94,31 @@ impl Platform {
 
     /// The chips that this daemon may lease.
     pub fn reach(&self) -> Range<Slot> {
-        if self.plays_every_host { 0..self.topology.chips().len() } else { self.topology.local_host().slots.clone() }
+        match self.plays_every_host || self.members.is_some() {
+            true => 0..self.topology.chips().len(),
+            false => self.topology.local_host().slots.clone(),
+        }
     }
 
     /// A real host goes by a name that neither a new measurement nor a new container changes.
     pub fn host_name(&self, host: &Host) -> String {
+        if let Some(members) = &self.members {
+            return members.names[host.id].clone();
+        }
         let is_this_machine = !self.is_simulated() && host.id == self.topology.local_host_id;
         if is_this_machine { "localhost".to_owned() } else { format!("host-{}", host.id) }
     }
 
+    /// Where a job's other processes reach a host.
+    pub fn host_address(&self, host: &Host) -> String {
+        let known = self.members.as_ref().and_then(|members| members.addresses.read()[host.id].clone());
+        known.unwrap_or_else(|| self.host_name(host))
+    }
+
     pub fn host_named(&self, name: &str) -> Option<&Host> {
+        if let Some(members) = &self.members {
+            return members.ids_by_name.get(name).map(|&id| &self.topology.hosts()[id]);
+        }
         let numbered = name.strip_prefix("host-").and_then(|id| self.topology.host(id.parse().ok()?).ok());
         Some(numbered.unwrap_or(self.topology.local_host())).filter(|host| self.host_name(host) == name)
     }
@@ -89,11 +128,14 @@ impl Platform {
         let topology = &self.topology;
         let generation = topology.generation.map_or("", |generation| generation.facts().name);
         match self.source {
-            Source::Simulator { .. } if self.plays_every_host => {
+            Source::Simulator { .. } if self.plays_every_host || self.members.is_some() => {
                 format!("simulated {generation}:{}", topology.chip_bounds)
             }
             Source::Simulator { host_id, .. } => {
                 format!("host {host_id} of simulated {generation}:{}", topology.chip_bounds)
+            }
+            Source::Library(_) if self.members.is_some() => {
+                format!("{} of {} hosts", topology.accelerator_type().unwrap_or_default(), topology.hosts().len())
             }
             Source::Library(_) => format!("{} with {} chips on this host", self.name, topology.chips_per_host()),
         }

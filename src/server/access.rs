@@ -2,29 +2,76 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use tonic::Request;
 
 use crate::{
+    api::v1,
+    coordinator::Forwarder,
     credentials::Role,
     error::{Result, error, fail},
-    lease::Lease,
+    host::process,
+    lease::{Lease, Process},
 };
 
 /// Everyone on loopback TCP while there are no credentials. No account can have a space in its name.
 const ANONYMOUS: &str = "anonymous (loopback)";
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Caller {
     pub name: Arc<str>,
     pub role: Role,
     pub is_on_this_host: bool,
     /// Known on the Unix socket, if the process is in the daemon's pid namespace.
     pub pid: Option<u32>,
+    pub via: Option<Via>,
+}
+
+/// The daemon of the slice that has forwarded a call. It is the host that the caller's `is_on_this_host` is about.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Via {
+    pub host_id: usize,
+    pub boot_id: Arc<str>,
+    pub session: u64,
+    /// What it has made of a `local_job`.
+    pub job: Option<Process>,
+    #[serde(skip)]
+    pub forwarder: Option<Arc<dyn Forwarder>>,
 }
 
 impl Caller {
+    /// Believed only on the peer port.
+    pub const HEADER: &str = "tpud-caller";
+
+    pub fn new(name: Arc<str>, role: Role, is_on_this_host: bool) -> Self {
+        Self { name, role, is_on_this_host, pid: None, via: None }
+    }
+
     pub fn anonymous() -> Self {
-        Self { name: ANONYMOUS.into(), role: Role::User, is_on_this_host: true, pid: None }
+        Self::new(ANONYMOUS.into(), Role::User, true)
+    }
+
+    pub fn to_header(&self) -> String {
+        base16ct::lower::encode_string(&serde_json::to_vec(self).expect("it has no maps"))
+    }
+
+    pub fn from_header(header: &[u8]) -> Option<Self> {
+        serde_json::from_slice(&base16ct::lower::decode_vec(header).ok()?).ok()
+    }
+
+    pub fn forwarder(&self) -> Option<Arc<dyn Forwarder>> {
+        self.via.as_ref()?.forwarder.clone()
+    }
+
+    /// The process behind a `local_job`, if its host's daemon can see it.
+    pub fn job(&self, asked: &v1::HoldRequest) -> Option<Process> {
+        let claimed = asked.process.map(|v1::Process { pid, start_ticks }| Process { pid, start_ticks });
+        match (&self.via, self.pid) {
+            _ if !asked.local_job || !self.is_on_this_host => None,
+            (Some(via), _) => via.job,
+            (None, Some(pid)) => process::identify(pid),
+            (None, None) => claimed.filter(|claimed| process::identify(claimed.pid) == Some(*claimed)),
+        }
     }
 
     /// The caller of a request, if it has at least this role.

@@ -11,7 +11,7 @@ use tokio::{
     sync::watch,
     time::{sleep, timeout},
 };
-use tokio_rustls::TlsAcceptor;
+use tokio_rustls::{TlsAcceptor, rustls::ServerConfig, server::TlsStream};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
@@ -85,6 +85,16 @@ impl Connections {
         });
     }
 
+    /// For the slice's other daemons, whom `tls` alone lets in.
+    pub fn listen_to_peers(self: &Arc<Self>, listener: Arc<TcpListener>, tls: Arc<ServerConfig>) {
+        let this = self.clone();
+        self.tasks.spawn(async move {
+            while let Some((stream, address)) = accept(&this.stop, || listener.accept()).await {
+                this.tasks.spawn(this.clone().serve_peer(stream, address, tls.clone()));
+            }
+        });
+    }
+
     /// Once told to stop: returns when the last connection has closed.
     pub async fn closed(&self) {
         self.tasks.close();
@@ -109,7 +119,7 @@ impl Connections {
         let name = tokio::task::spawn_blocking(move || host::user_name(uid)).await.ok()?.into();
         let pid = process.pid().and_then(|pid| pid.try_into().ok()).filter(|&pid| pid != 0);
         // No pings: the kernel says when this peer dies, and a job stopped with Ctrl-Z still has its chips open.
-        self.serve(stream, Peer::Known(Caller { name, role, is_on_this_host: true, pid }), None).await
+        self.serve(stream, Peer::Known(Caller { pid, ..Caller::new(name, role, true) }), None).await
     }
 
     async fn serve_tcp(
@@ -128,13 +138,29 @@ impl Connections {
         };
 
         let is_on_this_host = ip.is_loopback() || stream.local_addr().is_ok_and(|local| local.ip() == remote.ip());
-        let handshake = TlsAcceptor::from(credentials.borrow().tls.clone()).accept(stream);
-        let stream = self.stop.run_until_cancelled(timeout(INTRODUCTION_DEADLINE, handshake)).await?.ok()?;
-        let stream = stream.inspect_err(|error| tracing::debug!(%remote, %error, "TLS handshake failed")).ok()?;
+        let tls = credentials.borrow().tls.clone();
+        let stream = self.shake_hands(stream, remote, tls).await?;
         let certificate =
             stream.get_ref().1.peer_certificates().and_then(|chain| Proof::of_certificate(chain.first()?));
         let peer = Peer::Tls { credentials, certificate, address, is_on_this_host, accepted: Default::default() };
         self.serve(stream, peer, keepalive).await
+    }
+
+    async fn serve_peer(self: Arc<Self>, stream: TcpStream, remote: SocketAddr, tls: Arc<ServerConfig>) -> Option<()> {
+        let _permits = self.admit(&remote.ip().to_string().into())?;
+        stream.set_nodelay(true).ok()?;
+        self.serve(self.shake_hands(stream, remote, tls).await?, Peer::Daemon, Some(self.keepalive)).await
+    }
+
+    async fn shake_hands(
+        &self,
+        stream: TcpStream,
+        remote: SocketAddr,
+        tls: Arc<ServerConfig>,
+    ) -> Option<TlsStream<TcpStream>> {
+        let handshake = timeout(INTRODUCTION_DEADLINE, TlsAcceptor::from(tls).accept(stream));
+        let stream = self.stop.run_until_cancelled(handshake).await?.ok()?;
+        stream.inspect_err(|error| tracing::debug!(%remote, %error, "TLS handshake failed")).ok()
     }
 
     async fn serve(

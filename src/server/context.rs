@@ -19,13 +19,13 @@ use crate::{
     api::{
         Reply, array,
         driver::call::Kind,
-        request::LONGEST_NAME,
+        request::{self, LONGEST_NAME},
         v1::{self, context_service_server::*},
     },
     credentials::Role,
     driver::{HEADER_BYTES, Link},
     error::{Result, error, fail},
-    lease::Lease,
+    lease::{Lease, Phase},
     text,
 };
 
@@ -69,7 +69,7 @@ impl tower::Service<http::Request<Body>> for Server {
 }
 
 impl Shared {
-    fn check_may_compute(&self, caller: &Caller) -> Result<()> {
+    pub fn check_may_compute(&self, caller: &Caller) -> Result<()> {
         if !self.platform.can_compute() {
             let able = self.registry.platforms.iter().filter(|it| it.can_compute()).map(|it| &it.name).join(" or ");
             let way = match able.as_str() {
@@ -82,27 +82,47 @@ impl Shared {
     }
 }
 
+pub fn is_context_call<B>(request: &http::Request<B>) -> bool {
+    request.uri().path().strip_prefix('/').is_some_and(|path| path.starts_with(SERVICE_NAME))
+}
+
+/// Refuses a lease that cannot have open devices.
+pub fn check_hosted(lease: &Lease) -> Result<()> {
+    let id = lease.id;
+    if !lease.request.hosted {
+        fail!(
+            FAILED_PRECONDITION,
+            "lease {id} is direct, so the daemon has not opened its chips; acquire with hosted set"
+        );
+    }
+    if lease.phase != Phase::Active {
+        fail!(FAILED_PRECONDITION, "lease {id} has not been granted yet");
+    }
+    Ok(())
+}
+
 struct Service(Arc<Shared>);
 
 impl Service {
-    fn link(&self, lease: &Lease) -> Result<Arc<Link>> {
-        let id = lease.id;
-        if !lease.request.hosted {
-            fail!(
-                FAILED_PRECONDITION,
-                "lease {id} is direct, so the daemon has not opened its chips; acquire with hosted set"
-            );
-        }
-        self.0.hosted.link(id).ok_or_else(|| error!(FAILED_PRECONDITION, "lease {id} has no open devices"))
+    /// A driver process here vouches for its lease, so that a job computes on while its slice has no leader.
+    fn link(&self, caller: &Caller, lease_id: &str, secret: &str) -> Result<(Arc<Lease>, Arc<Link>)> {
+        let id = request::lease_id(lease_id)?;
+        let Some((lease, link)) = self.0.hosted.link(id) else {
+            if self.0.platform.members.is_none() {
+                check_hosted(&*self.0.lease_held_by(caller, lease_id, secret)?)?;
+            }
+            fail!(NOT_FOUND, "lease {id} has ended");
+        };
+        caller.check_holds(&lease, secret).map(|()| (lease, link))
     }
 
     /// Takes the secret out of the request, since the driver process has no use for it.
     fn owners_link(&self, caller: &Caller, lease_id: &str, secret: &mut String) -> Result<Arc<Link>> {
-        let lease = self.0.lease_held_by(caller, lease_id, &std::mem::take(secret))?;
+        let (lease, link) = self.link(caller, lease_id, &std::mem::take(secret))?;
         if lease.request.owner != caller.name {
             fail!(PERMISSION_DENIED, "only {}, who owns lease {}, may compute on it", lease.request.owner, lease.id);
         }
-        self.link(&lease)
+        Ok(link)
     }
 }
 
@@ -117,14 +137,14 @@ async fn relay<T: Default>(link: Arc<Link>, call: Kind) -> Reply<T> {
 #[tonic::async_trait]
 impl ContextService for Service {
     async fn list_resources(&self, request: Request<v1::ListResourcesRequest>) -> Reply<v1::ListResourcesResponse> {
-        let lease = self.0.held_lease(&request, &request.get_ref().lease_id, &request.get_ref().secret)?;
-        relay(self.link(&lease)?, Kind::ListResources(Default::default())).await
+        let (caller, asked) = split(request)?;
+        relay(self.link(&caller, &asked.lease_id, &asked.secret)?.1, Kind::ListResources(Default::default())).await
     }
 
     async fn get_memory_stats(&self, request: Request<v1::GetMemoryStatsRequest>) -> Reply<v1::GetMemoryStatsResponse> {
-        let asked = request.get_ref();
+        let (caller, asked) = split(request)?;
         let call = Kind::GetMemoryStats(v1::GetMemoryStatsRequest { ordinal: asked.ordinal, ..Default::default() });
-        relay(self.link(&*self.0.held_lease(&request, &asked.lease_id, &asked.secret)?)?, call).await
+        relay(self.link(&caller, &asked.lease_id, &asked.secret)?.1, call).await
     }
 
     async fn compile(&self, request: Request<v1::CompileRequest>) -> Reply<v1::CompileResponse> {

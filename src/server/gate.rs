@@ -25,6 +25,8 @@ const LARGE_REPLY_BYTES: usize = 16 * 1024;
 /// What is known of the other end of a connection.
 pub enum Peer {
     Known(Caller),
+    /// Another daemon of the slice, which says whose call it forwards.
+    Daemon,
     /// Each call proves who makes it, by a token or else by the connection's certificate.
     Tls {
         credentials: watch::Receiver<Arc<Credentials>>,
@@ -39,9 +41,17 @@ impl Peer {
     fn caller(&self, request: &http::Request<Incoming>) -> Result<Caller> {
         let (credentials, certificate, is_on_this_host, accepted) = match self {
             Self::Known(caller) => return Ok(caller.clone()),
+            Self::Daemon => {
+                return match request.headers().get(Caller::HEADER) {
+                    Some(header) => {
+                        Caller::from_header(header.as_bytes()).ok_or_else(|| error!(INTERNAL, "unreadable caller"))
+                    }
+                    None => Ok(Caller::new("another daemon".into(), Role::Reader, false)),
+                };
+            }
             // Load balancers ask without credentials.
             Self::Tls { address, .. } if request.uri().path().starts_with("/grpc.health.v1.Health/") => {
-                return Ok(Caller { name: address.clone(), role: Role::Reader, is_on_this_host: false, pid: None });
+                return Ok(Caller::new(address.clone(), Role::Reader, false));
             }
             Self::Tls { credentials, certificate, is_on_this_host, accepted, .. } => {
                 (credentials, certificate, *is_on_this_host, accepted)
@@ -68,13 +78,13 @@ impl Peer {
             }
         })?;
         accepted.lock().insert(proof, (name.clone(), role));
-        Ok(Caller { name, role, is_on_this_host, pid: None })
+        Ok(Caller::new(name, role, is_on_this_host))
     }
 
     /// Whether anyone has shown a right to this connection.
     pub fn is_identified(&self) -> bool {
         match self {
-            Self::Known(_) => true,
+            Self::Known(_) | Self::Daemon => true,
             Self::Tls { accepted, .. } => !accepted.lock().is_empty(),
         }
     }
@@ -93,22 +103,29 @@ impl Peer {
     }
 }
 
+/// Decides who answers a call, in a slice where that may be another daemon.
+#[tonic::async_trait]
+pub trait Detour: Send + Sync {
+    async fn route(&self, request: http::Request<Body>, own: &Routes) -> Result<http::Response<Body>, Status>;
+}
+
 pub struct Gate {
     routes: Routes,
+    detour: Option<Arc<dyn Detour>>,
     calls: Arc<Quota>,
     unread_bytes: Arc<Quota>,
     metrics: Arc<Metrics>,
 }
 
 impl Gate {
-    pub fn new(routes: Routes, limits: &Limits, metrics: Arc<Metrics>) -> Self {
+    pub fn new(routes: Routes, detour: Option<Arc<dyn Detour>>, limits: &Limits, metrics: Arc<Metrics>) -> Self {
         let unread_bytes = Quota::new(limits.unread_mib_per_user.saturating_mul(1 << 20));
-        Self { routes: routes.prepare(), calls: Quota::new(limits.calls_per_user), unread_bytes, metrics }
+        Self { routes: routes.prepare(), detour, calls: Quota::new(limits.calls_per_user), unread_bytes, metrics }
     }
 
     pub async fn pass(&self, peer: &Peer, request: http::Request<Incoming>) -> http::Response<Body> {
         self.metrics.calls.inc();
-        let response = self.serve(peer, request).await.unwrap_or_else(|error| Status::from(error).into_http());
+        let response = self.serve(peer, request).await.unwrap_or_else(Status::into_http);
         // A call that fails at once has its status among the headers.
         if let Some(code) = response.headers().get(Status::GRPC_STATUS) {
             self.metrics.refused(tonic::Code::from_bytes(code.as_bytes()));
@@ -116,7 +133,7 @@ impl Gate {
         response
     }
 
-    async fn serve(&self, peer: &Peer, mut request: http::Request<Incoming>) -> Result<http::Response<Body>> {
+    async fn serve(&self, peer: &Peer, mut request: http::Request<Incoming>) -> Result<http::Response<Body>, Status> {
         let caller = peer.caller(&request)?;
         let name = caller.name.clone();
         let call = self.calls.take(&name, 1).ok_or_else(|| {
@@ -126,7 +143,10 @@ impl Gate {
             )
         })?;
         request.extensions_mut().insert(caller);
-        let Ok(mut response) = self.routes.clone().oneshot(request).await;
+        let mut response = match &self.detour {
+            Some(detour) => detour.route(request.map(Body::new), &self.routes).await?,
+            None => self.routes.clone().oneshot(request).await.unwrap_or_else(|never| match never {}),
+        };
         prepared::substitute(&mut response);
 
         let unread_bytes = self.unread_bytes.clone();

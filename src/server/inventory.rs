@@ -10,7 +10,7 @@ use super::{Caller, Shared, feed::Feed, prepared};
 use crate::{
     api::{
         Reply,
-        inventory::{Inventory, gke_labels},
+        inventory::{self, Inventory},
         request::{self, LONGEST_REASON},
         topology,
         v1::{self, inventory_service_server::InventoryService},
@@ -61,17 +61,7 @@ impl InventoryService for Service {
         if request.get_ref().known_revision == revision {
             return Ok(Response::new(v1::GetInventoryResponse { revision, unchanged: true, ..Default::default() }));
         }
-        let (_, encoded) = self.latest.at_least(revision, || {
-            let inventory = Inventory::new(&platform.topology, &machine);
-            v1::GetInventoryResponse {
-                revision,
-                chips: inventory.all(),
-                summary: Some(inventory.summary()),
-                labels: gke_labels(platform),
-                simulated: platform.is_simulated(),
-                unchanged: false,
-            }
-        });
+        let (_, encoded) = self.latest.at_least(revision, || inventory::whole(platform, &machine));
         Ok(prepared::unary(encoded))
     }
 
@@ -84,14 +74,15 @@ impl InventoryService for Service {
     async fn check_fit(&self, request: Request<v1::CheckFitRequest>) -> Reply<v1::CheckFitResponse> {
         let (platform, machine) = (&self.shared.platform, self.shared.coordinator.snapshot());
         let caller = Caller::of(&request, Role::Reader)?;
-        let (place, blockers, reason) =
-            match machine.fit(&caller.name, &request::demand(platform, request.get_ref())?)? {
-                Fit::Now(place) => (place, Vec::new(), None),
-                Fit::Blocked { nearest, reason } => {
-                    let blockers = Inventory::new(&platform.topology, &machine).blockers(&nearest);
-                    (nearest, blockers, Some(reason))
-                }
-            };
+        let (place, blockers, reason) = match machine
+            .fit(&caller.name, &request::demand(platform, self.shared.host_of(&caller), request.get_ref())?)?
+        {
+            Fit::Now(place) => (place, Vec::new(), None),
+            Fit::Blocked { nearest, reason } => {
+                let blockers = Inventory::new(&platform.topology, &machine).blockers(&nearest);
+                (nearest, blockers, Some(reason))
+            }
+        };
         Ok(Response::new(v1::CheckFitResponse {
             fits: Some(reason.is_none()),
             chips: topology::chips(&platform.topology, &place),

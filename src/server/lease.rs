@@ -2,27 +2,27 @@
 
 use std::{sync::Arc, time::Duration};
 
+use itertools::Itertools;
 use prost::Message;
-use tonic::{Request, Response, Status, codegen::BoxStream};
+use tonic::{Request, Response, codegen::BoxStream};
 
 use super::{Caller, Shared};
 use crate::{
     api::{
         Reply, lease as view,
-        request::{self, LONGEST_NAME, LONGEST_REASON},
+        request::{self, LONGEST_REASON},
         v1::{self, lease_service_server::LeaseService},
     },
     coordinator::Standing,
     credentials::Role,
     error::{Result, error, fail},
-    host::{environment::Split, process},
-    lease::{self, Event, Lease, Phase, Process, Scope, Secret},
-    secret, text,
+    host::environment::Split,
+    lease::{self, Event, Lease, Phase, Scope},
+    text,
+    topology::Host,
 };
 
 const DEFAULT_TTL: Duration = Duration::from_secs(60);
-/// Everyone on loopback shares one name, so their request ids must be as hard to guess as a secret.
-const SHORTEST_ANONYMOUS_REQUEST_ID: usize = 16;
 /// Clients refuse more than 4 MiB by default.
 const LARGEST_PAGE_BYTES: usize = 3 << 20;
 
@@ -40,71 +40,33 @@ impl Shared {
         Ok(lease)
     }
 
-    fn bounded(&self, field: &str, given: Option<prost_types::Duration>) -> Result<Option<Duration>> {
-        request::duration(field, given, self.limits.ttl.0)
+    /// `only` is the host of a gang's rank, which is shown its own part.
+    fn hold_response(&self, standing: &Standing, split: Split, only: Option<&Host>) -> Result<v1::HoldResponse> {
+        let (Standing { lease, queue_position, ending }, platform) = (standing, &self.platform);
+        if only.is_some_and(|host| !lease.is_waiting() && !lease.has_chip_among(&host.slots)) {
+            let hosts = lease
+                .chips
+                .iter()
+                .map(|&slot| platform.topology.chip_in(slot).host_id as i64)
+                .sorted_unstable()
+                .dedup();
+            fail!(ALREADY_EXISTS, "the gang runs on hosts {}, so this one is not needed", text::ranges(hosts));
+        }
+        let mut view = match ending {
+            None => view::held(platform, lease, split, *queue_position, self.coordinator.time()),
+            Some(ending) if lease.phase == Phase::Active => view::ended(platform, lease, ending),
+            Some(ending) => return Err(view::refusal(ending)),
+        };
+        if let Some(host) = only {
+            view.chips.retain(|chip| chip.host_id() as usize == host.id);
+            view.ranks.retain(|rank| rank.host_id() as usize == host.id);
+        }
+        Ok(v1::HoldResponse { secret: lease.secret.reveal().to_owned(), lease: Some(view) })
     }
 }
 
 fn split(per_chip: bool) -> Split {
     if per_chip { Split::ByChip } else { Split::ByHost }
-}
-
-impl Service {
-    fn new_request(&self, caller: Caller, asked: v1::HoldRequest, scope: Scope) -> Result<Event> {
-        let platform = &self.0.platform;
-        let (mut demand, wait) = (request::demand(platform, &(&asked).into())?, request::wait(asked.wait)?);
-        if asked.local_job {
-            if asked.hosted {
-                fail!(INVALID_ARGUMENT, "a local_job opens its chips itself, so its lease cannot be hosted");
-            }
-            if !caller.is_on_this_host {
-                fail!(FAILED_PRECONDITION, "this daemon's chips are on another machine; run the job there");
-            }
-            demand = request::on_local_host(platform, demand)?;
-        }
-        text::check("name", &asked.name, LONGEST_NAME)?;
-        text::check("owner", &asked.owner, LONGEST_NAME)?;
-        text::check("request_id", &asked.request_id, LONGEST_NAME)?;
-        request::check_labels(&asked.labels)?;
-        if caller.is_anonymous() && (1..SHORTEST_ANONYMOUS_REQUEST_ID).contains(&asked.request_id.chars().count()) {
-            let least = SHORTEST_ANONYMOUS_REQUEST_ID;
-            fail!(
-                INVALID_ARGUMENT,
-                "without credentials a request_id needs {least} characters, since whoever repeats it gets the secret"
-            );
-        }
-        let owner = match asked.owner.trim() {
-            owner if owner.is_empty() || *owner == *caller.name => caller.name.clone(),
-            owner => caller.require(Role::Admin, "acquiring for someone else").map(|()| owner.into())?,
-        };
-        let per_host = platform.topology.chips_per_host();
-        if asked.hosted && demand.chip_count() > per_host && platform.topology.hosts().len() > 1 {
-            fail!(
-                INVALID_ARGUMENT,
-                "a hosted lease lies on one host; ask for at most {}",
-                text::count(per_host, "chip")
-            );
-        }
-        let claimed = asked.process.map(|v1::Process { pid, start_ticks }| Process { pid, start_ticks });
-        let job = match caller.pid.filter(|_| asked.local_job) {
-            Some(pid) => process::identify(pid),
-            None => claimed.filter(|claimed| asked.local_job && process::identify(claimed.pid) == Some(*claimed)),
-        };
-        let request = lease::Request {
-            caller: caller.name,
-            owner,
-            request_id: (!asked.request_id.is_empty()).then(|| Secret::new(&asked.request_id)),
-            name: asked.name,
-            labels: asked.labels,
-            demand,
-            scope,
-            hosted: asked.hosted,
-            preemptible: asked.preemptible,
-            job,
-        };
-        let boot_id = caller.is_on_this_host.then(|| self.0.boot_id.clone());
-        Ok(Event::Acquire { request: Arc::new(request), wait, secret: Secret::new(&secret::generate()), boot_id })
-    }
 }
 
 #[tonic::async_trait]
@@ -116,7 +78,8 @@ impl LeaseService for Service {
             fail!(INVALID_ARGUMENT, "ttl is 0; leave it out for {}", text::span(DEFAULT_TTL));
         }
         let (coordinator, split) = (&self.0.coordinator, split(asked.per_chip));
-        let mut follower = coordinator.follow(self.new_request(caller, asked.into(), Scope::Renewed { ttl })?).await?;
+        let event = self.0.new_request(&caller, asked.into(), Scope::Renewed { ttl })?;
+        let mut follower = coordinator.follow(event, caller.forwarder()).await?;
         let lease = follower.granted().await?;
         follower.finish();
         let view = view::held(&self.0.platform, &lease, split, 0, coordinator.time());
@@ -126,31 +89,27 @@ impl LeaseService for Service {
     type HoldStream = BoxStream<v1::HoldResponse>;
 
     async fn hold(&self, request: Request<v1::HoldRequest>) -> Reply<Self::HoldStream> {
-        let asked = request.get_ref();
-        let split = split(asked.per_chip);
+        let (caller, asked) = (Caller::of(&request, Role::User)?, request.into_inner());
+        let (split, rank) = (split(asked.per_chip), self.0.rank(&caller, &asked)?);
         let event = if asked.lease_id.is_empty() {
             if asked.linger.is_some() && asked.ttl.is_some() {
                 fail!(INVALID_ARGUMENT, "for Hold, ttl is another name for linger; give just one");
             }
             let linger = self.0.bounded("linger", asked.linger.or(asked.ttl))?.unwrap_or_default();
-            self.new_request(Caller::of(&request, Role::User)?, request.into_inner(), Scope::Stream { linger })?
+            self.0.new_request(&caller, asked, Scope::Stream { linger })?
         } else {
             Event::Attach {
-                id: self.0.held_lease(&request, &asked.lease_id, &asked.secret)?.id,
+                id: self.0.lease_held_by(&caller, &asked.lease_id, &asked.secret)?.id,
                 wait: request::wait(asked.wait)?,
+                rank,
             }
         };
-        let (mut follower, shared) = (self.0.coordinator.follow(event).await?, self.0.clone());
+        let (mut follower, shared) = (self.0.coordinator.follow(event, caller.forwarder()).await?, self.0.clone());
         Ok(Response::new(Box::pin(async_stream::try_stream! {
             loop {
-                let Standing { lease, queue_position, ending } = follower.next().await?;
-                let view = match &ending {
-                    None => view::held(&shared.platform, &lease, split, queue_position, shared.coordinator.time()),
-                    Some(ending) if lease.phase == Phase::Active => view::ended(&shared.platform, &lease, ending),
-                    Some(ending) => Err(Status::from(view::refusal(ending)))?,
-                };
-                yield v1::HoldResponse { secret: lease.secret.reveal().to_owned(), lease: Some(view) };
-                if ending.is_some() {
+                let standing = follower.next().await?;
+                yield shared.hold_response(&standing, split, rank.map(|_| shared.host_of(&caller)))?;
+                if standing.ending.is_some() {
                     break;
                 }
             }
@@ -168,8 +127,19 @@ impl LeaseService for Service {
     }
 
     async fn release(&self, request: Request<v1::ReleaseRequest>) -> Reply<v1::ReleaseResponse> {
-        let id = self.0.held_lease(&request, &request.get_ref().lease_id, &request.get_ref().secret)?.id;
-        self.0.coordinator.release(id, request.get_ref().job_ended).await?;
+        let (caller, asked) = (Caller::of(&request, Role::User)?, request.get_ref());
+        text::check("failure", &asked.failure, LONGEST_REASON)?;
+        let lease = self.0.lease_held_by(&caller, &asked.lease_id, &asked.secret)?;
+        let release = if asked.rank_only && lease.request.gang.is_some() {
+            let host = self.0.platform.topology.host_bounds.rank(self.0.host_of(&caller).position);
+            let failure = (!asked.failure.is_empty()).then(|| asked.failure.as_str().into());
+            Event::RankEnded { id: lease.id, host, failure, is_gone: asked.job_ended }
+        } else if asked.job_ended {
+            Event::Finish(lease.id)
+        } else {
+            Event::Release(lease.id)
+        };
+        self.0.coordinator.release(release).await?;
         Ok(Response::new(v1::ReleaseResponse {}))
     }
 

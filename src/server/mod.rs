@@ -1,6 +1,7 @@
 //! The gRPC server: thin services over the coordinator, and the connections that carry them.
 
 mod access;
+mod admission;
 mod connection;
 mod context;
 mod feed;
@@ -16,33 +17,36 @@ mod topology;
 
 use std::sync::Arc;
 
+pub use access::{Caller, Via};
 pub use connection::Connections;
-pub use gate::Gate;
-pub use limits::Limits;
+pub use context::{check_hosted, is_context_call};
+pub use gate::{Detour, Gate};
+pub use limits::{LARGEST_PROGRAM_REQUEST_BYTES, LARGEST_REQUEST_BYTES, Limits};
+pub use prepared::trailers;
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 use tonic_health::server::HealthReporter;
 
-use self::{access::Caller, limits::LARGEST_REQUEST_BYTES};
 use crate::{
     api::{
         self,
         v1::{context_service_server, inventory_service_server, lease_service_server, topology_service_server},
     },
     coordinator::Coordinator,
-    discovery::Discovery,
+    discovery::Prober,
     driver::HostedLeases,
     platform::{Platform, Registry},
 };
 
 /// What the services share.
+#[derive(Clone)]
 pub struct Shared {
     pub registry: Arc<Registry>,
     /// The one whose chips are leased.
     pub platform: Arc<Platform>,
     pub coordinator: Coordinator,
     pub hosted: Arc<HostedLeases>,
-    pub discovery: Arc<Discovery>,
+    pub prober: Arc<dyn Prober>,
     pub limits: Limits,
     /// Who may run programs, besides admins.
     pub compute_users: Vec<String>,
@@ -59,8 +63,7 @@ pub const SERVICE_NAMES: [&str; 5] = [
     context_service_server::SERVICE_NAME,
 ];
 
-pub fn routes(shared: Shared) -> anyhow::Result<(Routes, HealthReporter)> {
-    let shared = Arc::new(shared);
+pub fn routes(shared: Arc<Shared>) -> anyhow::Result<(Routes, HealthReporter)> {
     let (reporter, health) = tonic_health::server::health_reporter();
     let reflection = || {
         tonic_reflection::server::Builder::configure()

@@ -62,6 +62,7 @@ impl Service {
         devices: &Devices,
         asked: &v1::GetDeviceRequest,
         ordinal: i32,
+        here: usize,
     ) -> Result<Device> {
         let topology = &platform.topology;
         let leased = self.leased(platform, &asked.lease_id)?;
@@ -70,7 +71,7 @@ impl Service {
             leased.as_ref().and_then(|chips| host_of(chips.first()).filter(|&id| host_of(chips.last()) == Some(id)));
         let host_id = match asked.host_id {
             Some(id) => topology.host(id)?.id,
-            None => only_host.unwrap_or(topology.local_host_id),
+            None => only_host.unwrap_or(here),
         };
         let (in_scope, scope): (Vec<_>, _) = match &leased {
             Some(chips) => (topology.devices_within(devices, host_id, chips).collect(), "that lease has"),
@@ -137,7 +138,10 @@ impl TopologyService for Service {
         let topology = &platform.topology;
         let devices = topology.devices(core_type)?;
         let device = match asked.selector {
-            Some(Selector::Ordinal(ordinal)) => self.by_ordinal(platform, devices, asked, ordinal)?,
+            Some(Selector::Ordinal(ordinal)) => {
+                let here = Caller::of(&request, Role::Reader)?.via.map_or(topology.local_host_id, |via| via.host_id);
+                self.by_ordinal(platform, devices, asked, ordinal, here)?
+            }
             Some(_) if asked.host_id.is_some() || !asked.lease_id.is_empty() => {
                 fail!(INVALID_ARGUMENT, "host_id and lease_id go with ordinal")
             }
@@ -219,10 +223,9 @@ impl TopologyService for Service {
     }
 
     async fn probe(&self, request: Request<v1::ProbeRequest>) -> Reply<v1::ProbeResponse> {
-        let Shared { discovery, platform, coordinator, .. } = &*self.shared;
+        let Shared { prober, platform, coordinator, .. } = &*self.shared;
         Caller::of(&request, Role::Admin)?;
-        let (wait, deadline) = (request::wait(request.get_ref().wait)?, discovery.settings.library_timeout);
-        let changed = discovery.probe(platform, coordinator, wait, deadline).await?;
+        let changed = prober.probe(platform, coordinator, request::wait(request.get_ref().wait)?).await?;
         Ok(Response::new(v1::ProbeResponse { changed: Some(changed) }))
     }
 

@@ -2,6 +2,7 @@
 
 mod embedded;
 mod record;
+mod shared;
 
 use std::{
     path::Path,
@@ -11,14 +12,16 @@ use std::{
 
 use anyhow::{Context, bail};
 use parking_lot::Mutex;
+pub use record::{Decoded, RecordCodec};
+pub use shared::Term;
 
 use self::{
     embedded::{Changes, Embedded, OpenError, Rows},
-    record::{Decoded, RecordCodec},
+    shared::Shared,
 };
 use crate::{
     error::{Result, error},
-    lease::Record,
+    lease::{Counters, LeaseId, Record},
     platform::Platform,
     text,
 };
@@ -44,58 +47,116 @@ impl Folder {
     /// Reads the state as being about this platform's chips.
     pub fn load(mut self, platform: Arc<Platform>) -> anyhow::Result<(Store, Vec<Record>)> {
         let codec = RecordCodec::new(platform);
-        let (mut records, mut obsolete, mut binding_misfits) = (Vec::new(), Changes::new(), Vec::new());
-        for (key, bytes) in self.rows {
-            match codec.decode(&bytes) {
-                Some(Decoded::Record(record)) => records.push(record),
-                Some(Decoded::Misfit { id, hardware, binding: true }) => binding_misfits.push((id, hardware)),
-                Some(Decoded::Misfit { .. }) => _ = obsolete.insert(key, None),
-                Some(Decoded::Dormant) => {}
-                None => {
-                    return Err(OpenError::Damaged(format!("its record {key} is unreadable"))).context(self.described);
-                }
-            }
-        }
-        if let Some((_, hardware)) = binding_misfits.first() {
-            bail!(
-                "{}: it has live leases ({}) made for {hardware}, but this is {}. Start tpud as it was and release \
-                 them, or use another --state-dir",
-                self.described,
-                text::ranges(binding_misfits.iter().map(|&(id, _)| id as i64)),
-                codec.hardware,
-            );
-        }
+        let (records, obsolete) = decode(&codec, self.rows).context(self.described.clone())?;
         if !obsolete.is_empty() {
             self.embedded.commit(obsolete).context(self.described)?;
         }
-        Ok((Store { embedded: Arc::new(Mutex::new(self.embedded)), codec, typical_commit: QUICK_COMMIT }, records))
+        let backing = Backing::Embedded { embedded: Arc::new(Mutex::new(self.embedded)), typical_commit: QUICK_COMMIT };
+        Ok((Store { codec, backing }, records))
+    }
+
+    /// For a daemon that is to lease through etcd: the last fence given here, unless a lease given here still binds.
+    pub fn check_idle(&self) -> anyhow::Result<u64> {
+        let binding: Vec<LeaseId> = self.rows.values().filter_map(|bytes| record::binding_lease(bytes)).collect();
+        if !binding.is_empty() {
+            let ids = text::ranges(binding.into_iter().map(|id| id as i64));
+            bail!("{}: it has live leases ({ids}). Start tpud without --etcd, and release them first", self.described);
+        }
+        Ok(self.counters().last_fence)
+    }
+
+    /// Makes this folder's next fence follow those that were given elsewhere.
+    pub fn raise_fence(&mut self, fence: u64) -> anyhow::Result<()> {
+        let stored = self.counters();
+        let (key, value) = record::encode_counters(Counters { last_fence: stored.last_fence.max(fence), ..stored });
+        self.embedded.commit(Changes::from([(key, value)])).context(self.described.clone())
+    }
+
+    fn counters(&self) -> Counters {
+        self.rows.values().find_map(|bytes| record::counters(bytes)).unwrap_or_default()
     }
 }
 
+/// The records, and the deletion of those that no longer mean anything.
+fn decode(codec: &RecordCodec, rows: Rows) -> anyhow::Result<(Vec<Record>, Changes)> {
+    let (mut records, mut obsolete, mut binding_misfits) = (Vec::new(), Changes::new(), Vec::new());
+    for (key, bytes) in rows {
+        match codec.decode(&bytes) {
+            Some(Decoded::Record(record)) => records.push(record),
+            Some(Decoded::Misfit { id, hardware, binding: true }) => binding_misfits.push((id, hardware)),
+            Some(Decoded::Misfit { .. }) => _ = obsolete.insert(key, None),
+            Some(Decoded::Dormant) => {}
+            None => bail!(OpenError::Damaged(format!("its record {key} is unreadable"))),
+        }
+    }
+    if let Some((_, hardware)) = binding_misfits.first() {
+        bail!(
+            "it has live leases ({}) made for {hardware}, but this is {}. Start tpud as it was and release them, or use \
+             another --state-dir",
+            text::ranges(binding_misfits.iter().map(|&(id, _)| id as i64)),
+            codec.hardware,
+        );
+    }
+    Ok((records, obsolete))
+}
+
+enum Backing {
+    /// `typical_commit` is a moving average.
+    Embedded {
+        embedded: Arc<Mutex<Embedded>>,
+        typical_commit: Duration,
+    },
+    Shared(Shared),
+}
+
 pub struct Store {
-    embedded: Arc<Mutex<Embedded>>,
     codec: RecordCodec,
-    /// A moving average.
-    typical_commit: Duration,
+    backing: Backing,
 }
 
 impl Store {
-    /// Stores all the records or none, and returns how long that took.
+    /// A slice's state, for the daemon that has just been elected. The inner error is for state that cannot be read.
+    pub async fn of_slice(term: Term, platform: Arc<Platform>) -> Result<anyhow::Result<(Self, Vec<Record>)>> {
+        let (codec, (shared, rows)) = (RecordCodec::new(platform), Shared::open(term).await?);
+        Ok(decode(&codec, rows).map(|(records, _)| (Self { codec, backing: Backing::Shared(shared) }, records)))
+    }
+
+    /// Whether the state may have passed to another daemon, so that this one must answer nothing more from it.
+    pub fn is_lost(&self) -> bool {
+        matches!(&self.backing, Backing::Shared(shared) if shared.is_lost())
+    }
+
+    /// Returns how long it took. After an error nothing has been stored, unless the store [is lost](Self::is_lost).
     pub async fn commit(&mut self, records: &[Record]) -> Result<Duration> {
-        let changes: Changes = records.iter().map(|record| self.codec.encode(record)).collect();
-        let embedded = self.embedded.clone();
-        let commit = move || {
-            let started = Instant::now();
-            embedded.lock().commit(changes).map(|()| started.elapsed())
-        };
-        let outcome = match self.typical_commit < QUICK_COMMIT {
-            true => commit(),
-            false => tokio::task::spawn_blocking(commit).await.expect("a commit does not panic"),
-        };
-        let took = outcome.map_err(|cause| {
-            error!(UNAVAILABLE, "the daemon cannot write its state ({cause}), so nothing was changed; check its disk")
-        })?;
-        self.typical_commit = (self.typical_commit * 15 + took) / 16;
-        Ok(took)
+        let started = Instant::now();
+        match &mut self.backing {
+            Backing::Shared(shared) => {
+                // The counters go first, so that no stored lease is ever ahead of them.
+                let is_counters = |record: &&Record| matches!(record, Record::Counters(_));
+                let ordered =
+                    records.iter().rfind(is_counters).into_iter().chain(records.iter().filter(|it| !is_counters(it)));
+                shared.commit(ordered.map(|record| self.codec.encode(record)).collect()).await?;
+            }
+            Backing::Embedded { embedded, typical_commit } => {
+                let changes: Changes = records.iter().map(|record| self.codec.encode(record)).collect();
+                let embedded = embedded.clone();
+                let commit = move || {
+                    let started = Instant::now();
+                    embedded.lock().commit(changes).map(|()| started.elapsed())
+                };
+                let outcome = match *typical_commit < QUICK_COMMIT {
+                    true => commit(),
+                    false => tokio::task::spawn_blocking(commit).await.expect("a commit does not panic"),
+                };
+                let took = outcome.map_err(|cause| {
+                    error!(
+                        UNAVAILABLE,
+                        "the daemon cannot write its state ({cause}), so nothing was changed; check its disk"
+                    )
+                })?;
+                *typical_commit = (*typical_commit * 15 + took) / 16;
+            }
+        }
+        Ok(started.elapsed())
     }
 }

@@ -12,8 +12,8 @@ use self::stored::{lease::Scope as StoredScope, record::Kind};
 use crate::{
     api::v1,
     lease::{
-        Counters, Demand, Ending, Lease, LeaseId, Phase, Place, Process, Record, Request, Revocation, Scope, Secret,
-        Size, Time,
+        Counters, Demand, Ending, Gang, Lease, LeaseId, Phase, Place, Process, Record, Request, Revocation, Scope,
+        Secret, Size, Time,
     },
     platform::Platform,
     topology::{Shape, Slot},
@@ -41,8 +41,48 @@ pub struct RecordCodec {
     pub hardware: String,
 }
 
+impl From<Process> for stored::Process {
+    fn from(Process { pid, start_ticks }: Process) -> Self {
+        Self { pid, start_ticks }
+    }
+}
+
+impl From<stored::Process> for Process {
+    fn from(stored::Process { pid, start_ticks }: stored::Process) -> Self {
+        Self { pid, start_ticks }
+    }
+}
+
 fn nanos(duration: Duration) -> u64 {
     duration.as_nanos().try_into().unwrap_or(u64::MAX)
+}
+
+fn kind_of(bytes: &[u8]) -> Option<Kind> {
+    stored::Record::decode(bytes).ok()?.kind
+}
+
+/// Whether a job may still be running under it.
+fn is_binding(lease: &stored::Lease) -> bool {
+    !lease.hosted && lease.phase() != stored::Phase::Waiting
+}
+
+pub fn binding_lease(bytes: &[u8]) -> Option<LeaseId> {
+    match kind_of(bytes)? {
+        Kind::Lease(lease) if is_binding(&lease) => Some(lease.id),
+        _ => None,
+    }
+}
+
+pub fn counters(bytes: &[u8]) -> Option<Counters> {
+    match kind_of(bytes)? {
+        Kind::Counters(stored::Counters { last_lease_id, last_fence }) => Some(Counters { last_lease_id, last_fence }),
+        _ => None,
+    }
+}
+
+pub fn encode_counters(Counters { last_lease_id, last_fence }: Counters) -> (String, Option<Vec<u8>>) {
+    let kind = Some(Kind::Counters(stored::Counters { last_lease_id, last_fence }));
+    ("next".to_owned(), Some(stored::Record { kind }.encode_to_vec()))
 }
 
 impl RecordCodec {
@@ -54,9 +94,7 @@ impl RecordCodec {
     pub fn encode(&self, record: &Record) -> (String, Option<Vec<u8>>) {
         let lease_key = |id: LeaseId| format!("lease/{id:016x}");
         let (key, kind) = match record {
-            &Record::Counters(Counters { last_lease_id, last_fence }) => {
-                ("next".to_owned(), Some(Kind::Counters(stored::Counters { last_lease_id, last_fence })))
-            }
+            &Record::Counters(counters) => return encode_counters(counters),
             Record::Lease(lease) => (lease_key(lease.id), Some(Kind::Lease(self.encode_lease(lease)))),
             Record::Gone(id) => (lease_key(*id), None),
             Record::Cordon { chip, reason } => {
@@ -75,17 +113,14 @@ impl RecordCodec {
 
     /// `None` if the bytes make no sense.
     pub fn decode(&self, bytes: &[u8]) -> Option<Decoded> {
-        Some(match stored::Record::decode(bytes).ok()?.kind? {
-            Kind::Counters(stored::Counters { last_lease_id, last_fence }) => {
-                Decoded::Record(Record::Counters(Counters { last_lease_id, last_fence }))
-            }
+        Some(match kind_of(bytes)? {
+            Kind::Counters(_) => Decoded::Record(Record::Counters(counters(bytes)?)),
             Kind::Cordon(cordon) => match self.decode_chips(&[cordon.chip?]).as_deref() {
                 Some(&[chip]) => Decoded::Record(Record::Cordon { chip, reason: Some(cordon.reason.into()) }),
                 _ => Decoded::Dormant,
             },
             Kind::Lease(lease) if lease.hardware != self.hardware => {
-                let binding = !lease.hosted && lease.phase() != stored::Phase::Waiting;
-                Decoded::Misfit { id: lease.id, hardware: lease.hardware, binding }
+                Decoded::Misfit { id: lease.id, binding: is_binding(&lease), hardware: lease.hardware }
             }
             Kind::Lease(lease) => Decoded::Record(Record::Lease(Arc::new(self.decode_lease(lease)?))),
         })
@@ -94,6 +129,10 @@ impl RecordCodec {
     fn host_name(&self, slot: Slot) -> String {
         let topology = &self.platform.topology;
         self.platform.host_name(&topology.hosts()[topology.chip_in(slot).host_id])
+    }
+
+    fn host_rank(&self, name: &str) -> Option<usize> {
+        Some(self.platform.topology.host_bounds.rank(self.platform.host_named(name)?.position))
     }
 
     fn encode_chips(&self, slots: &[Slot]) -> Vec<stored::HostChips> {
@@ -136,13 +175,13 @@ impl RecordCodec {
         };
         let host = match demand.host.as_str() {
             "" => None,
-            name => Some(self.platform.topology.host_bounds.rank(self.platform.host_named(name)?.position)),
+            name => Some(self.host_rank(name)?),
         };
         Some(Demand::Any { size, host })
     }
 
     fn encode_lease(&self, lease: &Lease) -> stored::Lease {
-        let request = &lease.request;
+        let (request, per_host) = (&lease.request, self.platform.topology.chips_per_host());
         let (phase, wait) = match lease.phase {
             Phase::Waiting { wait, .. } => (stored::Phase::Waiting, wait),
             Phase::Reserved => (stored::Phase::Reserved, Duration::ZERO),
@@ -177,7 +216,12 @@ impl RecordCodec {
                 .ending()
                 .map(v1::Ending::from)
                 .map(|v1::Ending { cause, message }| stored::Ending { cause, message }),
-            job: request.job.map(|Process { pid, start_ticks }| stored::Process { pid, start_ticks }),
+            job: request.job.map(Into::into),
+            gang: request.gang.as_ref().map(|gang| stored::Gang {
+                name: gang.name.to_string(),
+                barrier_nanos: nanos(gang.barrier),
+                ranks: lease.ranks.iter().map(|(&host, &job)| (self.host_name(host * per_host), job.into())).collect(),
+            }),
         }
     }
 
@@ -209,8 +253,15 @@ impl RecordCodec {
             },
             hosted: lease.hosted,
             preemptible: lease.preemptible,
-            job: lease.job.map(|stored::Process { pid, start_ticks }| Process { pid, start_ticks }),
+            job: lease.job.map(Into::into),
+            gang: (lease.gang.as_ref()).map(|gang| Gang {
+                name: gang.name.as_str().into(),
+                barrier: Duration::from_nanos(gang.barrier_nanos),
+            }),
         };
+        let ranks = lease.gang.iter().flat_map(|gang| &gang.ranks);
+        let ranks =
+            ranks.map(|(host, &job)| Some((self.host_rank(host)?, Process::from(job)))).collect::<Option<_>>()?;
         Some(Lease {
             id: lease.id,
             secret: Secret::new(&lease.secret),
@@ -229,6 +280,8 @@ impl RecordCodec {
             expires: None,
             preempted_at: None,
             lost_chip: None,
+            ranks,
+            muster: Default::default(),
         })
     }
 }

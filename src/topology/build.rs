@@ -1,10 +1,12 @@
 //! Checks a [`Layout`] and indexes it. A library's report is not trusted to be consistent.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use itertools::Itertools;
 
-use super::{Chip, Core, CoreType, Device, Devices, Generation, Host, Layout, LocalDevice, Shape, Topology, each_axis};
+use super::{
+    Chip, Core, CoreType, Device, Devices, Generation, Host, Layout, LocalDevice, Position, Shape, Topology, each_axis,
+};
 use crate::error::{Error, Result, error};
 
 fn inconsistent(what: impl std::fmt::Display) -> Error {
@@ -41,16 +43,24 @@ impl Topology {
             host_ids_by_rank: layout.host_ids,
             devices: BTreeMap::new(),
         };
-        topology.number_chips(&tensor_cores, &layout.local_devices)?;
+        topology.number_chips();
+        let chips_by_device: HashMap<i32, Position> = tensor_cores.iter().map(|core| (core.id, core.chip)).collect();
+        let reports = || layout.other_hosts.iter().chain([&layout.local_devices]);
+        topology.follow_driver(&chips_by_device, &layout.local_devices, Some(local_host_id))?;
+        layout.other_hosts.iter().try_for_each(|devices| topology.follow_driver(&chips_by_device, devices, None))?;
+        for chip in &topology.chips {
+            topology.chip_ids_by_slot[chip.slot] = chip.id;
+        }
         for (core_type, cores) in layout.cores {
-            let local_order = if core_type == CoreType::TensorCore { &layout.local_devices[..] } else { &[] };
-            let devices = topology.index_devices(cores, local_order)?;
+            let reported = reports().filter(|_| core_type == CoreType::TensorCore);
+            let ordinals = reported.flat_map(|devices| devices.iter().map(|device| device.id).zip(0..)).collect();
+            let devices = topology.index_devices(cores, &ordinals)?;
             topology.devices.insert(core_type, devices);
         }
         Ok(topology)
     }
 
-    fn number_chips(&mut self, tensor_cores: &[Core], local_devices: &[LocalDevice]) -> Result<()> {
+    fn number_chips(&mut self) {
         let tile = self.host_shape;
         for (id, position) in self.chip_bounds.positions().enumerate() {
             let host_rank = self.host_bounds.rank(each_axis(|axis| position[axis] / tile.0[axis]));
@@ -58,33 +68,36 @@ impl Topology {
             let (slot, host_id) = (host_rank * tile.volume() + index, self.host_ids_by_rank[host_rank]);
             self.chips.push(Chip { id, slot, host_id, index, position });
         }
+    }
 
-        // Only the local host's driver can say how it numbers its chips. The sort is stable, so ordinals break ties.
-        let local_chip_ids: Vec<usize> = (local_devices.iter().sorted_by_key(|device| device.hardware_id))
+    /// Only a host's own driver can say how it numbers its chips. `host_id` is the host, if that is known beforehand.
+    fn follow_driver(
+        &mut self,
+        chips_by_device: &HashMap<i32, Position>,
+        devices: &[LocalDevice],
+        mut host_id: Option<usize>,
+    ) -> Result<()> {
+        // The sort is stable, so ordinals break ties.
+        let chip_ids: Vec<usize> = (devices.iter().sorted_by_key(|device| device.hardware_id))
             .map(|device| {
-                let chip =
-                    tensor_cores.iter().find(|core| core.id == device.id).and_then(|core| self.chip_at(core.chip));
-                chip.filter(|chip| chip.host_id == self.local_host_id)
+                let chip = chips_by_device.get(&device.id).and_then(|&at| self.chip_at(at));
+                chip.filter(|chip| chip.host_id == *host_id.get_or_insert(chip.host_id))
                     .map(|chip| chip.id)
                     .ok_or_else(|| inconsistent(format!("local device {} is not on this host", device.id)))
             })
             .try_collect()?;
-        let expected = tensor_cores.len() / self.hosts.len();
-        if !local_devices.is_empty() && local_devices.iter().unique_by(|device| device.id).count() != expected {
-            return Err(inconsistent(format!("this host has {} devices, not {expected}", local_devices.len())));
+        let expected = chips_by_device.len() / self.hosts.len();
+        if !devices.is_empty() && devices.iter().unique_by(|device| device.id).count() != expected {
+            return Err(inconsistent(format!("this host has {} devices, not {expected}", devices.len())));
         }
-        let first_slot = self.local_host().slots.start;
-        for (index, id) in local_chip_ids.into_iter().unique().enumerate() {
-            (self.chips[id].index, self.chips[id].slot) = (index, first_slot + index);
-        }
-
-        for chip in &self.chips {
-            self.chip_ids_by_slot[chip.slot] = chip.id;
+        for (index, id) in chip_ids.into_iter().unique().enumerate() {
+            let chip = &mut self.chips[id];
+            (chip.index, chip.slot) = (index, self.hosts[chip.host_id].slots.start + index);
         }
         Ok(())
     }
 
-    fn index_devices(&self, mut cores: Vec<Core>, local_order: &[LocalDevice]) -> Result<Devices> {
+    fn index_devices(&self, mut cores: Vec<Core>, ordinals: &HashMap<i32, usize>) -> Result<Devices> {
         let per_chip = cores.len().checked_div(self.chips.len()).unwrap_or(0);
         let per_host = per_chip * self.chips_per_host();
         cores.sort_unstable_by_key(|core| core.id);
@@ -103,8 +116,7 @@ impl Topology {
                 .ok_or_else(|| {
                     inconsistent(format!("device {} is core {} of chip {:?}", core.id, core.index, core.chip))
                 })?;
-            let reported = local_order.iter().position(|device| device.id == core.id);
-            let ordinal = reported.unwrap_or(next_ordinal[chip.host_id]);
+            let ordinal = ordinals.get(&core.id).copied().unwrap_or(next_ordinal[chip.host_id]);
             next_ordinal[chip.host_id] += 1;
             devices.by_host[chip.host_id * per_host + ordinal] = place;
             devices.by_id.push(Device { id: core.id, chip_id: chip.id, core_index: core.index, ordinal });

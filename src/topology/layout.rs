@@ -33,6 +33,8 @@ pub struct Layout {
     pub local_host: Position,
     /// By ordinal. Empty: ordinals follow ids, and chip indices follow position.
     pub local_devices: Vec<LocalDevice>,
+    /// The same for each other host that has been measured.
+    pub other_hosts: Vec<Vec<LocalDevice>>,
     /// The parts of this layout that follow from rules, not from the platform.
     pub assumed: Vec<String>,
 }
@@ -66,6 +68,7 @@ impl Layout {
             host_ids: Vec::new(),
             local_host: [0; 3],
             local_devices,
+            other_hosts: Vec::new(),
             assumed: Vec::new(),
         }
     }

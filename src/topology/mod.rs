@@ -15,6 +15,9 @@ pub use slice::Slice;
 
 use crate::error::{Result, error};
 
+/// The entry in `assumed` for a topology that no library has confirmed.
+pub const LAYOUT: &str = "layout";
+
 /// A chip's number in leasing: its host's rank by position, times the chips on a host, plus its index.
 /// Unlike a chip id, it keeps a host's chips together and does not depend on how they are wired.
 pub type Slot = usize;
@@ -158,6 +161,11 @@ impl Topology {
         sorted_slots: &'a [Slot],
     ) -> impl Iterator<Item = &'a Device> {
         devices.on_host(host_id).filter(|device| sorted_slots.binary_search(&self.chip_of(device).slot).is_ok())
+    }
+
+    /// Whether no library has confirmed it.
+    pub fn is_assumed(&self) -> bool {
+        self.assumed.iter().any(|what| what == LAYOUT)
     }
 
     pub fn accelerator_type(&self) -> Option<String> {

@@ -52,6 +52,7 @@ impl Slice {
             host_ids: Vec::new(),
             local_host: self.host_bounds().position(local_host_id),
             local_devices: Vec::new(),
+            other_hosts: Vec::new(),
             assumed: Vec::new(),
         }
     }

@@ -5,6 +5,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod access;
+mod chaos;
 mod command_line;
 mod compute;
 mod crashes;
@@ -12,6 +13,7 @@ mod deploy;
 mod discovery;
 mod doctor;
 mod durability;
+mod gangs;
 mod holders;
 mod hosted;
 mod inventory;
@@ -22,6 +24,7 @@ mod queue;
 mod readme;
 mod run;
 mod sharing;
+mod slice;
 mod support;
 mod terminal;
 mod topology;

@@ -80,6 +80,7 @@ impl Runtime {
         });
 
         Ok(Layout {
+            other_hosts: Vec::new(),
             kind: String::new(),
             version: version.filter(|&version| version > 0),
             flat: false,

@@ -12,8 +12,8 @@ use crate::{
         render::{self, overview},
         session::Options,
     },
-    platform::LAYOUT,
     text,
+    topology::LAYOUT,
 };
 
 const PATIENCE: Duration = Duration::from_secs(5);

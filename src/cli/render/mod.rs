@@ -90,6 +90,7 @@ pub fn devices(devices: &[v1::Device]) -> String {
 pub fn leases(leases: &[v1::Lease]) -> String {
     let rows = leases.iter().sorted_by_key(|lease| lease.queue_position).map(|lease| {
         let notes = [
+            (!lease.gang.is_empty()).then(|| format!("gang {}", lease.gang)),
             lease.hosted.then(|| "hosted".to_owned()),
             lease.preemptible.then(|| "preemptible".to_owned()),
             lease.expires_in.map(|left| format!("expires in {}", span(Some(left)))),

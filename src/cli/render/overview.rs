@@ -34,7 +34,7 @@ pub struct Overview {
 
 impl Overview {
     pub fn new(topology: &v1::GetTopologyResponse) -> Self {
-        let assumed = topology.assumed.iter().any(|what| what == crate::platform::LAYOUT);
+        let assumed = topology.assumed.iter().any(|what| what == crate::topology::LAYOUT);
         Self {
             headline: headline(topology) + if assumed { " (layout assumed)" } else { "" },
             chips: Chips::of(topology),
@@ -55,7 +55,10 @@ impl Overview {
         let shapes = inventory.summary.iter().flat_map(|summary| &summary.largest_free_shapes).join(", ");
         let shapes = if shapes.is_empty() { "none".to_owned() } else { text::printable(&shapes) };
 
-        let mut sections = vec![format!("{}\n", self.headline), map, format!("{legend}\nLargest free: {shapes}\n")];
+        let stale =
+            if inventory.stale { "STALE: the slice has no leader, so this is the last that was heard.\n" } else { "" };
+        let mut sections =
+            vec![format!("{}\n{stale}", self.headline), map, format!("{legend}\nLargest free: {shapes}\n")];
         if !leases.is_empty() {
             sections.push(shorten(super::leases(leases), "see `tpud leases`"));
         }

@@ -91,6 +91,7 @@ impl Chip {
             checking: checking || (self.is_in_use && self.can_change_unseen()),
             holders: self.holders.clone(),
             unavailable: None,
+            silent: false,
             unverified: unverified.map(Into::into),
         }
     }

@@ -127,6 +127,11 @@ impl ChipWatch {
         changed.collect()
     }
 
+    /// All that `look` has said so far, by chip index.
+    pub fn reported(&self) -> Vec<Observation> {
+        self.chips.iter().map(|chip| chip.reported.clone()).collect()
+    }
+
     /// Finds each node afresh, and asks for hints about it and about the folder that it may vanish from.
     fn attach(&mut self) {
         let add = |path: &Path, mask| self.hints.as_ref()?.1.add_watch(path, mask).ok();

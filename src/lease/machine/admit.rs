@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use super::Step;
 use crate::{
     error::{Result, fail},
-    lease::{Effect, Lease, LeaseId, Phase, Place, Request, Scope, Secret},
+    lease::{Effect, Lease, LeaseId, Phase, Place, Rank, Request, Scope, Secret},
 };
 
 impl Step<'_> {
@@ -61,6 +61,8 @@ impl Step<'_> {
             expires: None,
             preempted_at: None,
             lost_chip: None,
+            ranks: Default::default(),
+            muster: Default::default(),
         };
         let id = lease.id;
         match place {
@@ -80,9 +82,8 @@ impl Step<'_> {
         // These chips may be all that a waiter needs to preempt, or may take the owner's own waiters over the cap.
         self.reschedule |= lease.request.preemptible || self.machine.policy.chips_per_user.is_some();
         let lease = Lease { chips, ..lease };
-        if lease.request.hosted {
-            let lease = self.save(Lease { phase: Phase::Reserved, ..lease });
-            self.out.effects.extend([Effect::Changed(lease.id), Effect::Open(lease)]);
+        if lease.request.hosted || lease.request.gang.is_some() || self.machine.policy.hosts.is_some() {
+            self.reserve(lease);
         } else {
             self.grant(lease);
         }
@@ -94,7 +95,7 @@ impl Step<'_> {
         }
     }
 
-    fn grant(&mut self, lease: Lease) {
+    pub(super) fn grant(&mut self, lease: Lease) {
         self.machine.counters.last_fence += 1;
         let waited = self.now.wall.duration_since(lease.since).unwrap_or_default();
         let lease = self.save(Lease {
@@ -110,16 +111,20 @@ impl Step<'_> {
         self.out.effects.extend([Effect::Changed(lease.id), Effect::Granted { lease, waited }]);
     }
 
-    pub(super) fn attach(&mut self, id: LeaseId, wait: Duration) -> Result<()> {
+    pub(super) fn attach(&mut self, id: LeaseId, wait: Duration, rank: Option<Rank>) -> Result<()> {
         let lease = self.machine.live_lease(id)?.clone();
         if let Scope::Renewed { .. } = lease.request.scope {
             fail!(FAILED_PRECONDITION, "lease {id} came from Acquire, so it has no stream; keep it with Renew");
         }
-        self.follow(&lease, wait);
+        if lease.request.gang.is_some() != rank.is_some() {
+            fail!(FAILED_PRECONDITION, "give gang and local_job for a gang's lease, and for no other");
+        }
+        let lease = self.follow(&lease, wait);
+        rank.inspect(|&rank| self.take_part(&lease, rank));
         Ok(())
     }
 
-    fn follow(&mut self, lease: &Lease, wait: Duration) {
+    pub(super) fn follow(&mut self, lease: &Lease, wait: Duration) -> Arc<Lease> {
         let mut lease = Lease { followers: lease.followers.saturating_add(1), expires: None, ..lease.clone() };
         match (&mut lease.phase, lease.request.scope) {
             (Phase::Waiting { until, .. }, _) => {
@@ -131,7 +136,7 @@ impl Step<'_> {
             (Phase::Active, Scope::Renewed { ttl }) => lease.expires = Some(self.after(ttl)),
             _ => {}
         }
-        self.update(lease);
+        self.update(lease)
     }
 
     pub(super) fn renew(&mut self, id: LeaseId) -> Result<()> {

@@ -62,7 +62,8 @@ impl Machine {
     }
 
     pub(super) fn lost_chip(&self, lease: &Lease) -> Option<Arc<str>> {
-        let reason = lease.chips.iter().find_map(|&chip| self.conditions.unavailable(chip))?;
+        let seen = lease.chips.iter().filter_map(|chip| self.conditions.observations.get(chip));
+        let reason = seen.filter(|seen| !seen.silent).find_map(|seen| seen.unavailable.as_ref())?;
         Some(format!("one of its chips is unavailable: {reason}").into())
     }
 }
@@ -83,12 +84,16 @@ impl Step<'_> {
             return;
         }
         let conditions = Arc::make_mut(&mut self.machine.conditions);
-        conditions.observations.insert(chip, observation.clone());
+        let earlier = conditions.observations.insert(chip, observation.clone()).unwrap_or_default();
         conditions.open.set(chip, observation.open);
         conditions.refresh(chip);
         self.machine.revision += 1;
         self.reschedule = true;
 
+        let fault = |seen: &Observation| seen.unavailable.clone().filter(|_| !seen.silent);
+        if !self.machine.ledger.chips().draining.contains(chip) && fault(&earlier) == fault(observation) {
+            return;
+        }
         let mut holders = self.machine.ledger.holders().values();
         let Some(lease) = holders.find(|lease| lease.chips.binary_search(&chip).is_ok()) else { return };
         let lease = Lease::clone(lease);

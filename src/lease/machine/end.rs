@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{RESTART_GRACE, Step};
+use super::{RESTART_GRACE, Step, restore::time_to_come_back};
 use crate::{
     error::{Error, Result},
     lease::{Cause, Effect, Ending, Lease, LeaseId, Phase, Place, Record, Revocation, Scope},
@@ -15,13 +15,16 @@ const REMEMBERED_ENDINGS: usize = 1024;
 
 impl Step<'_> {
     pub(super) fn end(&mut self, lease: &Arc<Lease>, ending: Ending) {
-        let occupied = !lease.is_waiting() && (lease.request.hosted || lease.request.job.is_some());
+        // A gang's ranks start nothing before the grant.
+        let has_ranks = lease.phase == Phase::Active && !lease.ranks.is_empty();
+        let occupied = !lease.is_waiting() && (lease.request.hosted || lease.request.job.is_some() || has_ranks);
+        self.remember_gang(lease);
         self.end_with(lease, ending, occupied);
     }
 
     pub(super) fn release(&mut self, id: LeaseId, job_ended: bool) -> Result<()> {
         let (lease, ending) = (self.machine.live_lease(id)?.clone(), Ending::new(Cause::Released, "released"));
-        match job_ended && !lease.request.hosted {
+        match job_ended && lease.request.job.is_some() {
             true => self.end_with(&lease, ending, false),
             false => self.end(&lease, ending),
         }
@@ -56,8 +59,11 @@ impl Step<'_> {
     /// Keeps a lease that is over on just the chips that are still in use.
     pub(super) fn drain(&mut self, lease: Lease) {
         let occupied = matches!(lease.phase, Phase::Draining { occupied: true, .. });
-        let open = &self.machine.conditions.open;
-        let chips: Place = lease.chips.iter().copied().filter(|&chip| occupied || open.contains(chip)).collect();
+        let (open, grid) = (&self.machine.conditions.open, &self.machine.grid);
+        let is_occupied =
+            |chip| occupied && (lease.request.gang.is_none() || lease.ranks.contains_key(&grid.host_of(chip)));
+        let chips: Place =
+            lease.chips.iter().copied().filter(|&chip| is_occupied(chip) || open.contains(chip)).collect();
         self.reschedule |= !lease.chips.is_empty();
         if chips.is_empty() {
             self.machine.ledger.remove(lease.id);
@@ -102,6 +108,18 @@ impl Step<'_> {
         }
     }
 
+    pub(super) fn stranded(&mut self, id: LeaseId) {
+        let Ok(lease) = self.machine.live_lease(id) else { return };
+        let lease = self.update(Lease { followers: lease.followers.saturating_sub(1), ..Lease::clone(lease) });
+        if lease.followers == 0 {
+            self.await_return(&lease);
+        }
+    }
+
+    pub(super) fn await_return(&mut self, lease: &Lease) {
+        self.update(Lease { expires: Some(self.after(time_to_come_back(lease))), ..lease.clone() });
+    }
+
     pub(super) fn revoke(&mut self, id: LeaseId, message: &Arc<str>, grace: Option<Duration>) -> Result<()> {
         let lease = self.machine.live_lease(id)?.clone();
         let grace = grace.unwrap_or(self.machine.policy.notice);
@@ -134,6 +152,11 @@ impl Step<'_> {
                     Ending::new(Cause::WaitTimedOut, message)
                 }
                 (_, Some(notice), _) => notice.ending,
+                (Phase::Reserved, ..) if lease.ready_by().is_some_and(|due| due <= now) => self.unready(&lease),
+                _ if self.machine.is_cut_off(&lease) => {
+                    self.await_return(&lease);
+                    continue;
+                }
                 (Phase::Active, _, Scope::Renewed { ttl }) => {
                     Ending::new(Cause::Expired, format!("expired: not renewed within its ttl of {}", text::span(ttl)))
                 }

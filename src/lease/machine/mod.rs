@@ -3,6 +3,9 @@
 mod admit;
 mod chips;
 mod end;
+mod gang;
+mod hosts;
+mod prepare;
 mod query;
 mod restore;
 mod schedule;
@@ -11,6 +14,7 @@ mod tests;
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
+pub use hosts::boot_of;
 use imbl::{OrdMap, Vector};
 pub use query::{ChipState, Fit};
 
@@ -29,6 +33,8 @@ pub struct Policy {
     /// Waiters count too.
     pub leases_per_user: usize,
     pub waiters: usize,
+    /// The names of the hosts, if each has a daemon of its own that must confirm a grant.
+    pub hosts: Option<Arc<[String]>>,
 }
 
 /// Cloning is cheap, so a clone serves both as a reader's snapshot and as the way back from a failed commit.
@@ -42,6 +48,9 @@ pub struct Machine {
     counters: Counters,
     /// Why the latest leases that were not released ended, oldest first.
     endings: Vector<(LeaseId, Ending)>,
+    /// Gangs that are over, for hosts that were not chosen and come late.
+    past_gangs: Vector<Lease>,
+    is_restored: bool,
     revision: u64,
 }
 
@@ -63,6 +72,8 @@ impl Machine {
             plan: Plan { earmark: None, claims: OrdMap::new() },
             counters: Counters::default(),
             endings: Vector::new(),
+            past_gangs: Vector::new(),
+            is_restored: false,
             revision: first_revision,
             grid,
             policy,
@@ -95,12 +106,24 @@ impl Step<'_> {
             Event::Acquire { ref request, wait, ref secret, ref boot_id } => {
                 return self.acquire(request, wait, secret, boot_id).map(Some);
             }
-            Event::Attach { id, wait } => return self.attach(id, wait).map(|()| Some(id)),
+            Event::Join { ref request, wait, ref secret, rank } => return self.join(request, wait, secret, rank),
+            Event::Attach { id, wait, rank } => return self.attach(id, wait, rank).map(|()| Some(id)),
+            Event::RankEnded { id, host, ref failure, is_gone } => {
+                return self.rank_ended(id, host, failure.as_ref(), is_gone).map(|()| Some(id));
+            }
             Event::Renew(id) => return self.renew(id).map(|()| Some(id)),
             Event::Revoke { id, ref message, grace } => return self.revoke(id, message, grace).map(|()| Some(id)),
             Event::Release(id) => return self.release(id, false).map(|()| Some(id)),
             Event::Finish(id) => return self.release(id, true).map(|()| Some(id)),
             Event::Detach(id) => self.detach(id),
+            Event::RankHungUp(id, rank) => self.rank_hung_up(id, rank),
+            Event::RankExited { id, host } => self.rank_exited(id, host)?,
+            Event::Stranded(id) => self.stranded(id),
+            Event::Confirmed { id, host, ref refusal } => self.confirmed(id, host, refusal.as_ref()),
+            Event::HostSilent(host) => self.host_silent(host),
+            Event::HostJoined { host, ref boot_id, ref hosted, last_fence } => {
+                self.host_joined(host, boot_id, hosted, last_fence);
+            }
             Event::Cordon { ref chips, ref reason } => self.cordon(chips, reason),
             Event::Opened(id) => self.opened(id),
             Event::Vacated { id, ref error } => self.vacated(id, error.as_ref()),

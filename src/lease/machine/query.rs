@@ -10,7 +10,7 @@ use itertools::Itertools;
 use super::Machine;
 use crate::{
     error::{Result, error, fail},
-    lease::{ChipSet, Demand, Grid, Holder, Lease, LeaseId, Observation, Place, Time},
+    lease::{ChipSet, Demand, Event, Grid, Holder, Lease, LeaseId, Observation, Place, Process, Time},
     text,
     topology::Slot,
 };
@@ -114,21 +114,53 @@ impl Machine {
 
     /// Whether a lease's holder, job or driver process may have it open, or be about to open it.
     pub fn is_in_use(&self, chip: Slot) -> bool {
-        self.ledger.chips().in_use.contains(chip)
+        self.in_use().contains(chip)
+    }
+
+    pub fn in_use(&self) -> &ChipSet {
+        &self.ledger.chips().in_use
+    }
+
+    pub fn is_restored(&self) -> bool {
+        self.is_restored
+    }
+
+    pub fn last_fence(&self) -> u64 {
+        self.counters.last_fence
+    }
+
+    /// Whether each host has a daemon of its own.
+    pub fn spans_daemons(&self) -> bool {
+        self.policy.hosts.is_some()
+    }
+
+    /// The processes that keep a lease's chips: each one's host, and the event that its exit is.
+    pub fn jobs_of<'a>(&self, lease: &'a Lease) -> impl Iterator<Item = (usize, Process, Event)> + 'a {
+        let (id, host) = (lease.id, lease.chips.first().map_or(0, |&chip| self.grid.host_of(chip)));
+        let rank = move |(&host, &job): (&usize, &Process)| (host, job, Event::RankExited { id, host });
+        lease
+            .request
+            .job
+            .map(|job| (host, job, Event::Vacated { id, error: None }))
+            .into_iter()
+            .chain(lease.ranks.iter().map(rank))
     }
 
     /// Whether a lease that is over is about to let go of some chips without anyone having to do anything.
     pub fn is_letting_go(&self, id: LeaseId) -> bool {
         let is_being_checked = |chip| self.conditions.observations.get(chip).is_some_and(|seen| seen.checking);
-        self.ledger.get(id).is_some_and(|lease| match lease.is_in_use() {
+        self.ledger.get(id).filter(|lease| lease.ending().is_some()).is_some_and(|lease| match lease.is_in_use() {
             true => lease.request.hosted,
             false => lease.chips.iter().any(is_being_checked),
         })
     }
 
-    /// The lease whose job a process belongs to: the innermost, if one job has started another.
-    pub fn lease_of(&self, holder: &Holder) -> Option<&Arc<Lease>> {
-        holder.lineage.iter().find_map(|&process| self.holders().find(|lease| lease.request.job == Some(process)))
+    /// The lease whose job a chip's holder belongs to: the innermost, if one job has started another.
+    pub fn lease_of(&self, chip: Slot, holder: &Holder) -> Option<&Arc<Lease>> {
+        let host = self.grid.host_of(chip);
+        let here = self.holders().filter(|lease| lease.has_chip_among(&self.grid.slot_range(Some(host)))).collect_vec();
+        let is_job_of = |lease: &Lease, process| lease.request.job.or(lease.ranks.get(&host).copied()) == Some(process);
+        holder.lineage.iter().find_map(|&process| here.iter().copied().find(|lease| is_job_of(lease, process)))
     }
 
     pub fn cordons(&self) -> impl Iterator<Item = (Slot, &Arc<str>)> {

@@ -3,11 +3,14 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{Machine, RESTART_GRACE, Step};
-use crate::lease::{Cause, Effect, Ending, Lease, Now, Outbox, PROBE, Phase, Record, Scope};
+use crate::lease::{Cause, Effect, Ending, Lease, Muster, Now, Outbox, PROBE, Phase, Record, Scope};
 
 impl Machine {
     /// Takes up stored state. Tell a new machine first which chips are open, so that it knows what still drains.
+    ///
+    /// Where hosts have daemons of their own, what has become of each is settled when it joins.
     pub fn restore(&mut self, now: Now, records: Vec<Record>, boot_id: &str, out: &mut Outbox) {
+        self.is_restored = true;
         for record in records {
             match record {
                 Record::Counters(counters) => self.counters = counters,
@@ -15,7 +18,15 @@ impl Machine {
                 Record::Lease(lease) => {
                     let lease = Arc::unwrap_or_clone(lease);
                     let lost_chip = self.lost_chip(&lease).filter(|_| lease.ending().is_none());
-                    self.ledger.put(Lease { followers: 0, expires: None, preempted_at: None, lost_chip, ..lease });
+                    let muster = Muster { joined: lease.ranks.clone(), ..Muster::default() };
+                    self.ledger.put(Lease {
+                        followers: 0,
+                        expires: None,
+                        preempted_at: None,
+                        lost_chip,
+                        muster,
+                        ..lease
+                    });
                 }
                 Record::Gone(id) => self.ledger.remove(id),
             }
@@ -31,12 +42,14 @@ impl Machine {
 
 impl Step<'_> {
     fn take_up(&mut self, stored: &Arc<Lease>, boot_id: &str) {
-        let rebooted = stored.boot_id.as_ref().is_some_and(|then| **then != *boot_id);
+        let is_alone = self.machine.policy.hosts.is_none();
+        let rebooted = is_alone && stored.boot_id.as_ref().is_some_and(|then| **then != *boot_id);
+        let has_jobs = stored.request.job.is_some() || !stored.ranks.is_empty();
         let mut lease = Lease::clone(stored);
         match &mut lease.phase {
             Phase::Draining { occupied, hopeful_until, .. } => {
                 // Driver processes die with the daemon; a job does not.
-                *occupied = lease.request.job.is_some() && !rebooted;
+                *occupied = (has_jobs && !rebooted) || (lease.request.hosted && !is_alone);
                 *hopeful_until = Some(self.after(RESTART_GRACE));
                 self.out.effects.extend(occupied.then(|| Effect::Vacate(stored.clone())));
                 return self.drain(lease);
@@ -48,26 +61,27 @@ impl Step<'_> {
                 return self.end_with(stored, Ending::new(Cause::Rebooted, "its holder's host rebooted"), false);
             }
             Phase::Waiting { wait, until } => *until = self.after(RESTART_GRACE.max(*wait)),
-            _ if lease.request.hosted => return self.end_with(stored, Ending::daemon_stopped(), false),
-            Phase::Reserved | Phase::Active => {}
+            _ if lease.request.hosted && is_alone => return self.end_with(stored, Ending::daemon_stopped(), false),
+            Phase::Reserved => lease = self.begin_muster(lease),
+            Phase::Active => {}
         }
         if let Some(revocation) = &mut lease.revocation {
             revocation.due = self.after(revocation.grace);
         }
         // A job that has ended meanwhile will not be coming back.
-        self.out.effects.extend(lease.request.job.map(|_| Effect::Vacate(stored.clone())));
+        self.out.effects.extend(has_jobs.then(|| Effect::Vacate(stored.clone())));
         lease.expires = Some(self.after(time_to_come_back(&lease)));
         self.update(lease);
     }
 
     pub(super) fn resume(&mut self) {
         for lease in self.machine.clone().leases_after(0).filter(|lease| lease.expires.is_some()) {
-            self.update(Lease { expires: Some(self.after(time_to_come_back(lease))), ..Lease::clone(lease) });
+            self.await_return(lease);
         }
     }
 }
 
-fn time_to_come_back(lease: &Lease) -> Duration {
+pub(super) fn time_to_come_back(lease: &Lease) -> Duration {
     match lease.request.scope {
         _ if lease.is_waiting() => RESTART_GRACE,
         Scope::Renewed { ttl: own } | Scope::Stream { linger: own } => own.max(RESTART_GRACE),

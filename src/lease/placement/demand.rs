@@ -55,7 +55,13 @@ impl Grid {
         if chips == 0 {
             fail!(NOT_FOUND, "this platform has no devices to lease");
         }
+        let is_part_of_slice = (self.per_host() + 1..chips).contains(&demand.chip_count());
         match *demand {
+            Demand::Exactly(_) | Demand::Any { host: None, .. } if is_part_of_slice && !self.has_positions => fail!(
+                FAILED_PRECONDITION,
+                "which hosts are neighbours has not been measured; ask for one host or all {chips} chips, or have an \
+                 admin run `tpud probe` while the slice is idle"
+            ),
             Demand::Exactly(ref place) => self.check_place(place),
             Demand::Any { size, .. } if self.flat => match size {
                 Size::Shape(shape) if shape.sorted().0[1] > 1 => {

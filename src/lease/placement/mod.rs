@@ -27,18 +27,29 @@ pub struct Grid {
     hosts: Shape,
     host_shape: Shape,
     flat: bool,
+    /// Without them it is not known which hosts are neighbours.
+    has_positions: bool,
 }
 
 impl Grid {
     pub fn new(topology: &Topology) -> Self {
-        Self { hosts: topology.host_bounds, host_shape: topology.host_shape, flat: topology.flat }
+        Self {
+            hosts: topology.host_bounds,
+            host_shape: topology.host_shape,
+            flat: topology.flat,
+            has_positions: !topology.is_assumed(),
+        }
     }
 
     pub fn chip_count(&self) -> usize {
         self.hosts.volume() * self.per_host()
     }
 
-    fn per_host(&self) -> usize {
+    pub fn host_of(&self, chip: Slot) -> usize {
+        chip / self.per_host()
+    }
+
+    pub fn per_host(&self) -> usize {
         self.host_shape.volume()
     }
 
@@ -120,7 +131,8 @@ impl Grid {
         largest
     }
 
-    fn slot_range(&self, host: Option<usize>) -> Range<Slot> {
+    /// The chips of one host, or of all.
+    pub fn slot_range(&self, host: Option<usize>) -> Range<Slot> {
         host.map_or(0..self.chip_count(), |rank| rank * self.per_host()..(rank + 1) * self.per_host())
     }
 

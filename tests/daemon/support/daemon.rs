@@ -255,14 +255,22 @@ impl Daemon {
         self.client.inventory().get_inventory(v1::GetInventoryRequest::default()).await.unwrap().into_inner()
     }
 
-    /// A character for each chip, as `tpud status` draws them.
     pub async fn map(&self) -> String {
-        let mark =
-            |chip: &v1::ChipStatus| if chip.earmarked { '+' } else { char::from(b" .#~!x?"[chip.state as usize]) };
-        self.inventory().await.chips.iter().map(mark).collect()
+        map_of(&self.inventory().await)
     }
 
+    /// Rides out a slice's change of leader.
     pub async fn until_map(&self, wanted: &str) {
-        eventually(&format!("the chips are {wanted}"), async || (self.map().await == wanted).then_some(())).await;
+        let is_wanted = async || {
+            let inventory = self.client.inventory().get_inventory(v1::GetInventoryRequest::default()).await.ok()?;
+            (!inventory.get_ref().stale && map_of(inventory.get_ref()) == wanted).then_some(())
+        };
+        eventually(&format!("the chips are {wanted}"), is_wanted).await;
     }
+}
+
+/// A character for each chip, as `tpud status` draws them.
+fn map_of(inventory: &v1::GetInventoryResponse) -> String {
+    let mark = |chip: &v1::ChipStatus| if chip.earmarked { '+' } else { char::from(b" .#~!x?"[chip.state as usize]) };
+    inventory.chips.iter().map(mark).collect()
 }

@@ -209,10 +209,13 @@ class GetInventoryResponse(google.protobuf.message.Message):
     LABELS_FIELD_NUMBER: builtins.int
     SIMULATED_FIELD_NUMBER: builtins.int
     UNCHANGED_FIELD_NUMBER: builtins.int
+    STALE_FIELD_NUMBER: builtins.int
     revision: builtins.int
     """Rises with every change."""
     simulated: builtins.bool
     unchanged: builtins.bool
+    stale: builtins.bool
+    """The slice has no leader that this daemon can reach, so this is only the last that it heard."""
     @property
     def chips(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ChipStatus]:
         """By id."""
@@ -232,9 +235,10 @@ class GetInventoryResponse(google.protobuf.message.Message):
         labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         simulated: builtins.bool = ...,
         unchanged: builtins.bool = ...,
+        stale: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["summary", b"summary"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chips", b"chips", "labels", b"labels", "revision", b"revision", "simulated", b"simulated", "summary", b"summary", "unchanged", b"unchanged"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chips", b"chips", "labels", b"labels", "revision", b"revision", "simulated", b"simulated", "stale", b"stale", "summary", b"summary", "unchanged", b"unchanged"]) -> None: ...
 
 global___GetInventoryResponse = GetInventoryResponse
 

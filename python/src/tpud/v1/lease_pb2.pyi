@@ -32,7 +32,7 @@ class _LeaseStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     LEASE_STATE_WAITING: _LeaseState.ValueType  # 1
     """In the queue, holding nothing."""
     LEASE_STATE_RESERVED: _LeaseState.ValueType  # 2
-    """Chips are set aside while a hosted lease's driver process starts."""
+    """Chips are set aside while its hosts confirm them, its gang gathers or its driver process starts."""
     LEASE_STATE_ACTIVE: _LeaseState.ValueType  # 3
     LEASE_STATE_DRAINING: _LeaseState.ValueType  # 4
     """Over, but its chips are still in use."""
@@ -45,7 +45,7 @@ LEASE_STATE_UNSPECIFIED: LeaseState.ValueType  # 0
 LEASE_STATE_WAITING: LeaseState.ValueType  # 1
 """In the queue, holding nothing."""
 LEASE_STATE_RESERVED: LeaseState.ValueType  # 2
-"""Chips are set aside while a hosted lease's driver process starts."""
+"""Chips are set aside while its hosts confirm them, its gang gathers or its driver process starts."""
 LEASE_STATE_ACTIVE: LeaseState.ValueType  # 3
 LEASE_STATE_DRAINING: LeaseState.ValueType  # 4
 """Over, but its chips are still in use."""
@@ -76,6 +76,11 @@ class _EndCauseEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     """The host of the process that held it has rebooted."""
     END_CAUSE_CHIP_LOST: _EndCause.ValueType  # 10
     """One of its chips is no longer there."""
+    END_CAUSE_NOT_CONFIRMED: _EndCause.ValueType  # 11
+    """A host of the slice did not confirm that its chips were free."""
+    END_CAUSE_BARRIER_TIMED_OUT: _EndCause.ValueType  # 12
+    """A chosen host did not join its gang in time."""
+    END_CAUSE_RANK_FAILED: _EndCause.ValueType  # 13
 
 class EndCause(_EndCause, metaclass=_EndCauseEnumTypeWrapper): ...
 
@@ -96,6 +101,11 @@ END_CAUSE_REBOOTED: EndCause.ValueType  # 9
 """The host of the process that held it has rebooted."""
 END_CAUSE_CHIP_LOST: EndCause.ValueType  # 10
 """One of its chips is no longer there."""
+END_CAUSE_NOT_CONFIRMED: EndCause.ValueType  # 11
+"""A host of the slice did not confirm that its chips were free."""
+END_CAUSE_BARRIER_TIMED_OUT: EndCause.ValueType  # 12
+"""A chosen host did not join its gang in time."""
+END_CAUSE_RANK_FAILED: EndCause.ValueType  # 13
 global___EndCause = EndCause
 
 @typing.final
@@ -240,6 +250,7 @@ class Lease(google.protobuf.message.Message):
     NOTICE_FIELD_NUMBER: builtins.int
     ENDING_FIELD_NUMBER: builtins.int
     SIMULATED_FIELD_NUMBER: builtins.int
+    GANG_FIELD_NUMBER: builtins.int
     id: builtins.str
     fence: builtins.int
     """Greater than that of every earlier grant. Let outside resources refuse a lower one than they have seen."""
@@ -254,6 +265,8 @@ class Lease(google.protobuf.message.Message):
     """While it waits: 1 for the oldest waiter."""
     simulated: builtins.bool
     """The chips are the simulator's."""
+    gang: builtins.str
+    """The name of its gang, if it has one."""
     @property
     def chips(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tpud.v1.common_pb2.Chip]:
         """By id."""
@@ -309,9 +322,10 @@ class Lease(google.protobuf.message.Message):
         notice: global___Notice | None = ...,
         ending: global___Ending | None = ...,
         simulated: builtins.bool = ...,
+        gang: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["ending", b"ending", "expires_in", b"expires_in", "linger", b"linger", "notice", b"notice", "since", b"since", "ttl", b"ttl"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chips", b"chips", "demand", b"demand", "ending", b"ending", "env", b"env", "expires_in", b"expires_in", "fence", b"fence", "hosted", b"hosted", "id", b"id", "labels", b"labels", "linger", b"linger", "name", b"name", "notice", b"notice", "owner", b"owner", "preemptible", b"preemptible", "queue_position", b"queue_position", "ranks", b"ranks", "simulated", b"simulated", "since", b"since", "state", b"state", "ttl", b"ttl"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chips", b"chips", "demand", b"demand", "ending", b"ending", "env", b"env", "expires_in", b"expires_in", "fence", b"fence", "gang", b"gang", "hosted", b"hosted", "id", b"id", "labels", b"labels", "linger", b"linger", "name", b"name", "notice", b"notice", "owner", b"owner", "preemptible", b"preemptible", "queue_position", b"queue_position", "ranks", b"ranks", "simulated", b"simulated", "since", b"since", "state", b"state", "ttl", b"ttl"]) -> None: ...
 
 global___Lease = Lease
 
@@ -478,6 +492,8 @@ class HoldRequest(google.protobuf.message.Message):
     PER_CHIP_FIELD_NUMBER: builtins.int
     LOCAL_JOB_FIELD_NUMBER: builtins.int
     PROCESS_FIELD_NUMBER: builtins.int
+    GANG_FIELD_NUMBER: builtins.int
+    BARRIER_FIELD_NUMBER: builtins.int
     chips: builtins.int
     """Give exactly one of `chips`, `shape`, `chip_ids` and `ordinals`.
     How many chips: 1, 2, 4 or 8 of one host, or a box of whole hosts. Any count on a flat platform.
@@ -499,13 +515,18 @@ class HoldRequest(google.protobuf.message.Message):
     owner: builtins.str
     """Acquire for someone else. Admins only."""
     lease_id: builtins.str
-    """Re-attach to this lease. All other fields but `secret`, `wait` and `per_chip` are then ignored."""
+    """Re-attach to this lease. All other fields but `secret`, `wait` and those from `per_chip` on are then ignored."""
     secret: builtins.str
     per_chip: builtins.bool
     """Give `ranks` for one linked process on each chip, as torch_xla runs, and not one on each host."""
     local_job: builtins.bool
     """The caller will run the job, on the daemon's host, so the chips must be there. They are also not granted again
     until the calling process has exited, or has released them with `job_ended`.
+    """
+    gang: builtins.str
+    """With `local_job`: join the lease of the caller's gang of this name, as a process on each host does. The chips may
+    then lie on any hosts. The stream shows only this host's `chips` and `ranks`, and ends with ALREADY_EXISTS if this
+    host is not chosen. Closing it without a Release fails the gang. Give it also when re-attaching.
     """
     @property
     def chip_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -535,6 +556,10 @@ class HoldRequest(google.protobuf.message.Message):
     def process(self) -> global___Process:
         """With `local_job` over TCP, where the daemon cannot tell by itself: the calling process."""
 
+    @property
+    def barrier(self) -> google.protobuf.duration_pb2.Duration:
+        """How long the chosen hosts have to join. 60 s if unset."""
+
     def __init__(
         self,
         *,
@@ -557,9 +582,11 @@ class HoldRequest(google.protobuf.message.Message):
         per_chip: builtins.bool = ...,
         local_job: builtins.bool = ...,
         process: global___Process | None = ...,
+        gang: builtins.str = ...,
+        barrier: google.protobuf.duration_pb2.Duration | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_chips", b"_chips", "_host_id", b"_host_id", "chips", b"chips", "host_id", b"host_id", "linger", b"linger", "process", b"process", "ttl", b"ttl", "wait", b"wait"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_chips", b"_chips", "_host_id", b"_host_id", "chip_ids", b"chip_ids", "chips", b"chips", "host_id", b"host_id", "hosted", b"hosted", "labels", b"labels", "lease_id", b"lease_id", "linger", b"linger", "local_job", b"local_job", "name", b"name", "ordinals", b"ordinals", "owner", b"owner", "per_chip", b"per_chip", "preemptible", b"preemptible", "process", b"process", "request_id", b"request_id", "secret", b"secret", "shape", b"shape", "ttl", b"ttl", "wait", b"wait"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_chips", b"_chips", "_host_id", b"_host_id", "barrier", b"barrier", "chips", b"chips", "host_id", b"host_id", "linger", b"linger", "process", b"process", "ttl", b"ttl", "wait", b"wait"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_chips", b"_chips", "_host_id", b"_host_id", "barrier", b"barrier", "chip_ids", b"chip_ids", "chips", b"chips", "gang", b"gang", "host_id", b"host_id", "hosted", b"hosted", "labels", b"labels", "lease_id", b"lease_id", "linger", b"linger", "local_job", b"local_job", "name", b"name", "ordinals", b"ordinals", "owner", b"owner", "per_chip", b"per_chip", "preemptible", b"preemptible", "process", b"process", "request_id", b"request_id", "secret", b"secret", "shape", b"shape", "ttl", b"ttl", "wait", b"wait"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_chips", b"_chips"]) -> typing.Literal["chips"] | None: ...
     @typing.overload
@@ -653,19 +680,27 @@ class ReleaseRequest(google.protobuf.message.Message):
     LEASE_ID_FIELD_NUMBER: builtins.int
     SECRET_FIELD_NUMBER: builtins.int
     JOB_ENDED_FIELD_NUMBER: builtins.int
+    RANK_ONLY_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
     lease_id: builtins.str
     secret: builtins.str
     """The owner and admins may leave it out."""
     job_ended: builtins.bool
     """For a `local_job`: none of its processes is left, so the chips need not wait for the caller to exit."""
+    rank_only: builtins.bool
+    """For a gang: release only the rank on the caller's host. The lease ends with its last rank, or its first failure."""
+    failure: builtins.str
+    """With `rank_only`: how the rank failed, for the others to be told."""
     def __init__(
         self,
         *,
         lease_id: builtins.str = ...,
         secret: builtins.str = ...,
         job_ended: builtins.bool = ...,
+        rank_only: builtins.bool = ...,
+        failure: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["job_ended", b"job_ended", "lease_id", b"lease_id", "secret", b"secret"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "job_ended", b"job_ended", "lease_id", b"lease_id", "rank_only", b"rank_only", "secret", b"secret"]) -> None: ...
 
 global___ReleaseRequest = ReleaseRequest
 

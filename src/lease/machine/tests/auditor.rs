@@ -100,7 +100,7 @@ impl Auditor {
                     self.held.insert(lease.id, lease.clone());
                 }
                 Effect::Ended { lease, ending } => self.ended(now, lease, ending.cause),
-                Effect::Changed(_) | Effect::Vacate(_) => {}
+                _ => {}
             }
         }
     }

@@ -1,8 +1,9 @@
-//! Scenarios for single rules, and a seeded simulation for all of them together.
+//! Scenarios for single rules, and seeded simulations for all of them together.
 
 mod auditor;
 mod scenarios;
 mod simulation;
+mod slice_simulation;
 
 use std::{sync::Arc, time::Duration};
 
@@ -13,10 +14,20 @@ use crate::{
 
 const NOTICE: Duration = Duration::from_secs(30);
 
+/// `TPUD_SIMULATION_STEPS` makes the simulations longer.
+fn steps() -> usize {
+    std::env::var("TPUD_SIMULATION_STEPS").map_or(100_000, |steps| steps.parse().unwrap())
+}
+
 fn machine(slice: &str, chips_per_user: Option<usize>) -> Machine {
     let grid = Grid::new(&simulated(slice));
     let reach = 0..grid.chip_count();
-    Machine::new(grid, reach, Policy { notice: NOTICE, chips_per_user, leases_per_user: 12, waiters: 20 }, 1)
+    Machine::new(
+        grid,
+        reach,
+        Policy { notice: NOTICE, chips_per_user, leases_per_user: 12, waiters: 20, hosts: None },
+        1,
+    )
 }
 
 fn request(owner: &str, chips: usize) -> Request {
@@ -31,6 +42,7 @@ fn request(owner: &str, chips: usize) -> Request {
         hosted: false,
         preemptible: false,
         job: None,
+        gang: None,
     }
 }
 

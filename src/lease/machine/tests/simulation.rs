@@ -1,5 +1,4 @@
 //! Random events, crashes, failed commits and clock jumps, with the auditor judging every step.
-//! `TPUD_SIMULATION_STEPS` makes the run longer.
 
 use std::{collections::BTreeMap, time::SystemTime};
 
@@ -79,7 +78,9 @@ impl World {
                     Err(_) => Event::Tick,
                 }
             }
-            32..38 => Event::Attach { id: self.some_lease(|lease| lease.followers == 0), wait: self.span() },
+            32..38 => {
+                Event::Attach { id: self.some_lease(|lease| lease.followers == 0), wait: self.span(), rank: None }
+            }
             38..45 => self.rng.choice(self.auditor.followers.keys()).map_or(Event::Tick, |&id| Event::Detach(id)),
             45..52 => Event::Renew(self.some_lease(|_| true)),
             52..62 => Event::Release(self.some_lease(|_| true)),
@@ -179,7 +180,7 @@ impl Event {
 
 #[test]
 fn every_promise_holds_through_crashes_and_clock_jumps() {
-    let steps: usize = std::env::var("TPUD_SIMULATION_STEPS").map_or(100_000, |steps| steps.parse().unwrap());
+    let steps = steps();
     let mut tally = BTreeMap::<String, usize>::new();
     for seed in 0..steps.div_ceil(STEPS_A_SEED) {
         let mut world = World::new(seed as u64);

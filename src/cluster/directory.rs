@@ -1,0 +1,176 @@
+//! A slice's keys in etcd, all under `/tpud/NAME/`, and the election that uses them.
+//!
+//! | Key | Value |
+//! |---|---|
+//! | `slice` | the format, the hardware, and the daemons' certificate |
+//! | `measurement` | where each worker is, once probed |
+//! | `leader` | who leads; it goes with the leader's etcd lease |
+//! | `head` | the guard on every write |
+//! | `state/...` | the records of the embedded store |
+
+use std::{
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, ensure};
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use tonic::Status;
+
+use super::{keys::Keys, protocol};
+use crate::{
+    discovery::SliceMeasurement,
+    etcd::{
+        Etcd,
+        wire::{Compare, RequestOp, TxnRequest, TxnResponse},
+    },
+    secret,
+    store::Term,
+};
+
+const FORMAT_VERSION: u32 = 1;
+/// How long after a leader's death another can be elected. etcd's own elections must fit within it.
+const LEADER_TTL: Duration = Duration::from_secs(3);
+const RENEW_EVERY: Duration = Duration::from_millis(500);
+
+#[derive(Serialize, Deserialize)]
+struct SliceRecord {
+    format: u32,
+    hardware: String,
+    keys: Keys,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Leader {
+    pub instance: String,
+    pub address: SocketAddr,
+}
+
+pub struct Standings {
+    pub leader: Option<Leader>,
+    leader_at: i64,
+    pub measured_at: i64,
+}
+
+/// An election that has been won.
+pub struct Mandate {
+    lease: i64,
+    valid_until: watch::Sender<Instant>,
+}
+
+#[derive(Clone)]
+pub struct Directory {
+    pub etcd: Etcd,
+    pub name: String,
+}
+
+impl Directory {
+    fn key(&self, name: &str) -> String {
+        format!("/tpud/{}/{name}", self.name)
+    }
+
+    /// The first daemon says what the slice is. The inner error is for a daemon that does not belong in it.
+    pub async fn enrol(&self, hardware: &str, host_name: &str) -> Result<anyhow::Result<Keys>, Status> {
+        let keys = Keys::generate().map_err(|cause| Status::internal(cause.to_string()))?;
+        let (key, ours) =
+            (self.key("slice"), SliceRecord { format: FORMAT_VERSION, hardware: hardware.to_owned(), keys });
+        let answer = self.etcd.txn(TxnRequest {
+            compare: vec![Compare::revision(&key, 0)],
+            success: vec![RequestOp::put(&key, protocol::encode(&ours), 0)],
+            failure: vec![RequestOp::get(&key, false)],
+        });
+        let check = |json: &[u8]| {
+            let name = &self.name;
+            let format = serde_json::from_slice::<serde_json::Value>(json).ok().and_then(|it| it["format"].as_u64());
+            ensure!(
+                format <= Some(FORMAT_VERSION.into()),
+                "the slice {name} is stored in a newer format; upgrade tpud"
+            );
+            let theirs: SliceRecord =
+                serde_json::from_slice(json).with_context(|| format!("{key} in etcd is damaged"))?;
+            ensure!(
+                theirs.hardware == hardware,
+                "{host_name} is refused: it is part of {hardware}, but the slice {name} is {}. Give another --slice or, \
+                 if that slice is gone, delete the keys under {} in etcd",
+                theirs.hardware,
+                self.key("")
+            );
+            Ok(theirs.keys)
+        };
+        Ok(answer.await?.found(0).map_or(Ok(ours.keys), |stored| check(&stored.value)))
+    }
+
+    /// With the revision at which it was stored, which is 0 if there is none.
+    pub async fn measurement(&self) -> Result<(Option<SliceMeasurement>, i64), Status> {
+        let answer = self.run(vec![RequestOp::get(&self.key("measurement"), false)]).await?;
+        Ok(answer.found(0).map_or((None, 0), |stored| (protocol::decode(&stored.value).ok(), stored.mod_revision)))
+    }
+
+    /// `None` withdraws it. Every daemon then takes up its topology afresh.
+    pub async fn set_measurement(&self, replacing: i64, new: Option<&SliceMeasurement>) -> Result<(), Status> {
+        let key = self.key("measurement");
+        let change = new.map_or_else(|| RequestOp::delete(&key), |new| RequestOp::put(&key, protocol::encode(new), 0));
+        let request =
+            TxnRequest { compare: vec![Compare::revision(&key, replacing)], success: vec![change], failure: vec![] };
+        self.etcd.txn(request).await.map(drop)
+    }
+
+    pub async fn standings(&self) -> Result<Standings, Status> {
+        let reads = vec![RequestOp::get(&self.key("leader"), false), RequestOp::get(&self.key("measurement"), true)];
+        let answer = self.run(reads).await?;
+        let revision = |place| answer.found(place).map_or(0, |stored| stored.mod_revision);
+        let leader = answer.found(0).map(|stored| protocol::decode(&stored.value)).transpose()?;
+        Ok(Standings { leader, leader_at: revision(0), measured_at: revision(1) })
+    }
+
+    /// Wins unless the leader's key has changed since it was `seen`.
+    pub async fn stand(&self, seen: &Standings, us: &Leader) -> Result<Option<(Term, Mandate)>, Status> {
+        let valid_until = watch::Sender::new(Instant::now() + LEADER_TTL);
+        let lease = self.etcd.grant_lease(LEADER_TTL).await?.id;
+        let term = Term {
+            etcd: self.etcd.clone(),
+            prefix: self.key("state/"),
+            head_key: self.key("head"),
+            name: secret::generate(),
+            valid_until: valid_until.subscribe(),
+        };
+        let key = self.key("leader");
+        let answer = self.etcd.txn(TxnRequest {
+            compare: vec![Compare::revision(&key, seen.leader_at)],
+            success: vec![
+                RequestOp::put(&key, protocol::encode(us), lease),
+                RequestOp::put(&term.head_key, term.head(0), 0),
+            ],
+            failure: vec![],
+        });
+        Ok(answer.await?.succeeded.then_some((term, Mandate { lease, valid_until })))
+    }
+
+    /// Returns, with the reason, once it cannot be kept.
+    pub async fn keep(&self, mandate: &Mandate, measured_at: i64) -> String {
+        loop {
+            tokio::time::sleep(RENEW_EVERY).await;
+            let (asked, due) = (Instant::now(), *mandate.valid_until.borrow());
+            let both = async { tokio::try_join!(self.etcd.keep_alive(mandate.lease), self.standings()) };
+            match tokio::time::timeout_at(due.into(), both).await {
+                Ok(Ok((_, standings))) if standings.measured_at != measured_at => {
+                    return "there is a new measurement".into();
+                }
+                Ok(Ok((lease, _))) if lease.ttl > 0 => _ = mandate.valid_until.send_replace(asked + LEADER_TTL),
+                Ok(Ok(_)) => return "its etcd lease has lapsed".into(),
+                Ok(Err(status)) => return status.message().to_owned(),
+                Err(_) => return "etcd has not answered in time".into(),
+            }
+        }
+    }
+
+    /// Saves the others from waiting for it to lapse, which it does if this fails.
+    pub async fn resign(&self, mandate: Mandate) {
+        let _ = tokio::time::timeout(RENEW_EVERY, self.etcd.revoke_lease(mandate.lease)).await;
+    }
+
+    async fn run(&self, success: Vec<RequestOp>) -> Result<TxnResponse, Status> {
+        self.etcd.txn(TxnRequest { success, ..Default::default() }).await
+    }
+}

@@ -1,0 +1,189 @@
+//! One term as leader: the same coordinator and services as on a single host, over etcd and the members' sessions.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use prost::Message;
+use tokio::{sync::watch, time::timeout};
+use tokio_util::sync::CancellationToken;
+use tonic::{Status, body::Body, service::Routes};
+use tower::ServiceExt;
+
+use super::{
+    Cluster, Post,
+    directory::Mandate,
+    peer_service,
+    probe::SliceProber,
+    roster::{Members, Roster},
+};
+use crate::{
+    api::{
+        self,
+        inventory::whole,
+        peer::{join_response::Kind, peer_service_server},
+    },
+    coordinator::{self, Coordinator, Forwarder},
+    discovery::Prober,
+    lease::{ChipSet, Event},
+    server::{self, Caller, Detour, Shared},
+    store::{RecordCodec, Store, Term},
+};
+
+/// A new leader hears from its members for this long before it serves, so that it does not take them for silent.
+const WARM_UP: Duration = Duration::from_millis(400);
+/// Members are sent the inventory no more often than this, plus a little for each chip that each of them is sent.
+const SHARE_EVERY: Duration = Duration::from_millis(50);
+const SHARE_EVERY_PER_CHIP: Duration = Duration::from_micros(20);
+
+/// What a daemon serves to the others while it leads.
+pub struct Office {
+    routes: Routes,
+    roster: Roster,
+    is_warm: watch::Sender<bool>,
+    pub coordinator: Coordinator,
+    stop: CancellationToken,
+}
+
+/// Returns when the term is over. An error is one that another term would meet again.
+pub async fn lead(
+    cluster: Arc<Cluster>,
+    post: Arc<Post>,
+    term: Term,
+    mandate: Mandate,
+    stop: CancellationToken,
+) -> anyhow::Result<()> {
+    let serving = serve(&cluster, &post, term, &stop);
+    tokio::pin!(serving);
+    let outcome = tokio::select! {
+        outcome = &mut serving => outcome,
+        why = cluster.directory.keep(&mandate, post.measured_at) => {
+            tracing::warn!(why, "no longer leading");
+            stop.cancel();
+            serving.await
+        }
+    };
+    cluster.directory.resign(mandate).await;
+    outcome
+}
+
+async fn serve(cluster: &Arc<Cluster>, post: &Post, term: Term, stop: &CancellationToken) -> anyhow::Result<()> {
+    let platform = &post.shared.platform;
+    let Some(Ok(loaded)) = stop.run_until_cancelled(Store::of_slice(term, platform.clone())).await else {
+        return Ok(());
+    };
+    let (store, records) =
+        loaded.map_err(|error| error.context(format!("cannot use the slice {}", cluster.directory.name)))?;
+    let roster = Roster::new(vec![None; platform.topology.hosts().len()]);
+    let codec = RecordCodec::new(platform.clone());
+    let members = Members { roster: roster.clone(), codec, in_use: ChipSet::empty(platform.topology.chips().len()) };
+    let machine = coordinator::new_machine(platform, post.policy.clone());
+    let mut task = coordinator::Task::new(machine, store, platform.clone(), Box::new(members), post.metrics.clone());
+    if task.restore(records, "").await.is_err() {
+        return Ok(());
+    }
+
+    let (coordinator, closing) = (task.handle(), CancellationToken::new());
+    let prober = Arc::new(SliceProber { cluster: cluster.clone(), roster: roster.clone(), last: Default::default() });
+    let shared = Shared {
+        coordinator: coordinator.clone(),
+        prober: prober.clone(),
+        stop: closing.clone(),
+        ..post.shared.clone()
+    };
+    let shared = Arc::new(shared);
+    let peers = peer_service::Service { shared: shared.clone(), roster: roster.clone(), measured_at: post.measured_at };
+    let routes =
+        server::routes(shared.clone())?.0.add_service(peer_service_server::PeerServiceServer::new(peers)).prepare();
+    let office =
+        Arc::new(Office { routes, roster, is_warm: watch::Sender::new(false), coordinator, stop: closing.clone() });
+    post.office.send_replace(Some(office.clone()));
+    tracing::info!("leading");
+
+    let chores = async {
+        tokio::join!(office.warm_up(), office.keep_sharing(&shared), office.measure_once(cluster, &shared, &prober))
+    };
+    tokio::select! {
+        ended = tokio::spawn(task.run(stop.clone())) => ended?,
+        _ = chores => unreachable!("sharing goes on for ever"),
+    }
+    office.share(&shared);
+    post.office.send_replace(None);
+    closing.cancel();
+    Ok(())
+}
+
+impl Office {
+    async fn everyone_joined(&self) {
+        // The roster is ours, so it does not close.
+        let _ = self.roster.subscribe().wait_for(|sessions| sessions.iter().all(Option::is_some)).await;
+    }
+
+    async fn warm_up(&self) {
+        let _some_may_be_down = timeout(WARM_UP, self.everyone_joined()).await;
+        // Once this is answered, so is all that they have reported.
+        let _ = self.coordinator.request(Event::Tick).await;
+        self.is_warm.send_replace(true);
+    }
+
+    async fn until_warm(&self) {
+        self.stop
+            .run_until_cancelled(async { drop(self.is_warm.subscribe().wait_for(|&is_warm| is_warm).await) })
+            .await;
+    }
+
+    async fn keep_sharing(&self, shared: &Shared) {
+        let topology = &shared.platform.topology;
+        let pause = SHARE_EVERY + SHARE_EVERY_PER_CHIP * (topology.chips().len() * topology.hosts().len()) as u32;
+        self.until_warm().await;
+        loop {
+            let mut revisions = self.coordinator.revisions();
+            self.share(shared);
+            tokio::time::sleep(pause).await;
+            let _changed_or_lagged = revisions.recv().await;
+        }
+    }
+
+    fn share(&self, shared: &Shared) {
+        // Before then it would show hosts as silent that are not.
+        if *self.is_warm.borrow() {
+            let inventory = bytes::Bytes::from(whole(&shared.platform, &self.coordinator.snapshot()).encode_to_vec());
+            self.roster.borrow().iter().flatten().for_each(|session| session.send(Kind::Inventory(inventory.clone())));
+        }
+    }
+
+    /// When the hosts have first come together, they are most likely idle.
+    async fn measure_once(&self, cluster: &Cluster, shared: &Shared, prober: &SliceProber) {
+        if shared.platform.topology.is_assumed() {
+            self.everyone_joined().await;
+            if !cluster.has_tried_probe.swap(true, Relaxed)
+                && let Err(status) = prober.probe(&shared.platform, &self.coordinator, Duration::from_secs(2)).await
+            {
+                tracing::warn!(why = status.message(), "the layout is assumed; `tpud probe` tries again");
+            }
+        }
+    }
+}
+
+/// Sends what comes in on the peer port to the office, if this daemon has it.
+pub struct PeerDetour(pub watch::Receiver<Option<Arc<Office>>>);
+
+#[tonic::async_trait]
+impl Detour for PeerDetour {
+    async fn route(&self, mut request: http::Request<Body>, own: &Routes) -> Result<http::Response<Body>, Status> {
+        if server::is_context_call(&request) {
+            let Ok(response) = own.clone().oneshot(request).await;
+            return Ok(response);
+        }
+        let office = self.0.borrow().clone().ok_or_else(api::stopping)?;
+        if let Some(via) = request.extensions_mut().get_mut::<Caller>().and_then(|caller| caller.via.as_mut()) {
+            let session = office.roster.borrow().get(via.host_id).cloned().flatten();
+            let session = session.filter(|session| session.id == via.session).ok_or_else(api::stopping)?;
+            via.forwarder = Some(session as Arc<dyn Forwarder>);
+            office.until_warm().await;
+        }
+        let Ok(response) = office.routes.clone().oneshot(request).await;
+        Ok(response)
+    }
+}

@@ -1,0 +1,235 @@
+//! A slice whose hosts each have a daemon, and share an etcd.
+//!
+//! Every daemon is a *member*: it watches its own chips, runs its own driver processes, and keeps a session with the
+//! leader, to which it forwards its clients' calls. One, elected through etcd, is also the *leader*: it runs the one
+//! coordinator. Only the leader writes to etcd or has a lease there, so etcd's load does not grow with the slice.
+
+mod attend;
+mod directory;
+mod enrolment;
+mod forward;
+mod keys;
+mod leader;
+mod member;
+mod peer_service;
+mod probe;
+mod protocol;
+mod roster;
+mod session;
+
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket},
+    sync::{Arc, atomic::AtomicBool},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, ensure};
+use bytes::Bytes;
+pub use enrolment::Enrolment;
+pub use keys::KEEPALIVE;
+use parking_lot::Mutex;
+use tokio::{
+    net::TcpListener,
+    sync::{mpsc, watch},
+    task::JoinHandle,
+};
+use tokio_rustls::rustls::ServerConfig;
+use tokio_util::sync::CancellationToken;
+use tonic::Status;
+
+use self::{
+    attend::Chips,
+    directory::{Directory, Leader},
+    forward::{ClientDetour, Reach},
+    keys::Keys,
+    leader::{Office, PeerDetour},
+    protocol::Report,
+};
+use crate::{
+    coordinator::Coordinator,
+    discovery::Discovery,
+    etcd::Etcd,
+    host::{self, watch::ChipWatch},
+    lease::Policy,
+    metrics::Metrics,
+    platform::{Platform, Registry},
+    server::{Detour, Shared, listen},
+    store::Folder,
+};
+
+/// How long etcd may be away when the daemon starts.
+const START_PATIENCE: Duration = Duration::from_secs(20);
+/// How long a daemon tries to join before it serves without having done so.
+const JOIN_PATIENCE: Duration = Duration::from_secs(6);
+
+pub struct Settings {
+    pub etcd: Etcd,
+    pub slice: String,
+    pub peer_listen: Option<String>,
+}
+
+/// What lasts for as long as the process.
+pub struct Cluster {
+    directory: Directory,
+    discovery: Arc<Discovery>,
+    enrolment: Enrolment,
+    keys: Keys,
+    us: Leader,
+    boot_id: String,
+    pub listener: Arc<TcpListener>,
+    pub tls: Arc<ServerConfig>,
+    /// Driver processes outlive sessions.
+    driver_reports: (mpsc::UnboundedSender<Report>, tokio::sync::Mutex<mpsc::UnboundedReceiver<Report>>),
+    has_tried_probe: AtomicBool,
+    /// The process is stopping, and not just taking up a new topology.
+    pub is_leaving: CancellationToken,
+}
+
+/// What rests on one topology.
+struct Post {
+    shared: Shared,
+    policy: Policy,
+    metrics: Arc<Metrics>,
+    measured_at: i64,
+    reach: watch::Sender<Reach>,
+    office: watch::Sender<Option<Arc<Office>>>,
+    last_inventory: Mutex<Option<Bytes>>,
+}
+
+pub struct Membership {
+    pub for_clients: Arc<dyn Detour>,
+    pub for_peers: Arc<dyn Detour>,
+    pub task: JoinHandle<anyhow::Result<()>>,
+    post: Arc<Post>,
+}
+
+/// Repeats a call until etcd is there.
+async fn patiently<T>(mut call: impl AsyncFnMut() -> Result<T, Status>) -> anyhow::Result<T> {
+    let started = Instant::now();
+    loop {
+        match call().await {
+            Ok(answer) => return Ok(answer),
+            Err(status) => {
+                ensure!(started.elapsed() < START_PATIENCE, "cannot use {}; check --etcd", status.message());
+                tracing::warn!(why = status.message(), "waiting for etcd");
+                tokio::time::sleep(Duration::from_millis(500)).await;
+            }
+        }
+    }
+}
+
+/// The address from which this host reaches etcd is most likely one at which the others can reach it.
+fn address_towards(etcd: &Etcd) -> Option<IpAddr> {
+    let members = etcd.urls().filter_map(|url| url.authority()?.as_str().to_socket_addrs().ok()).flatten();
+    let route = |member: SocketAddr| {
+        let any = if member.is_ipv4() { IpAddr::from(Ipv4Addr::UNSPECIFIED) } else { Ipv6Addr::UNSPECIFIED.into() };
+        // Connecting a UDP socket sends nothing.
+        UdpSocket::bind((any, 0)).and_then(|socket| socket.connect(member).and_then(|()| socket.local_addr())).ok()
+    };
+    members.filter_map(route).map(|ours| ours.ip()).min_by_key(|ip| (ip.is_loopback(), ip.is_ipv6()))
+}
+
+impl Cluster {
+    pub async fn enrol(
+        Settings { etcd, slice, peer_listen }: Settings,
+        discovery: Arc<Discovery>,
+    ) -> anyhow::Result<Arc<Self>> {
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+        ensure!(
+            (1..=128).contains(&slice.len()) && slice.chars().all(is_plain),
+            "--slice takes letters, digits and . _ -"
+        );
+        let enrolment = Enrolment::check(&discovery.settings.state_dir, Some(&slice))?;
+        let (_, platform) = discovery.member_platform(None)?;
+        let hardware = format!("{} ({} chips)", platform.hardware(), platform.topology.chip_bounds);
+        let (directory, host_name) =
+            (Directory { etcd, name: slice }, platform.host_name(platform.topology.local_host()));
+        let keys = patiently(async || directory.enrol(&hardware, &host_name).await).await??;
+
+        let address = match peer_listen {
+            Some(written) => listen::resolve(&written)?,
+            None => {
+                (address_towards(&directory.etcd).context("cannot tell this host's address; give --peer-listen")?, 0)
+                    .into()
+            }
+        };
+        ensure!(
+            !address.ip().is_unspecified(),
+            "--peer-listen needs the address at which the other hosts reach this one"
+        );
+        let listener = listen::tcp(address, "--peer-listen")?;
+        let (sender, receiver) = mpsc::unbounded_channel();
+        Ok(Arc::new(Self {
+            us: Leader { instance: enrolment.instance.clone(), address: listener.local_addr()? },
+            boot_id: host::boot_id()?,
+            listener: Arc::new(listener),
+            tls: keys.server()?,
+            driver_reports: (sender, receiver.into()),
+            has_tried_probe: AtomicBool::new(false),
+            is_leaving: CancellationToken::new(),
+            directory,
+            discovery,
+            enrolment,
+            keys,
+        }))
+    }
+
+    /// The slice's topology, and the revision of the measurement that it rests on.
+    pub async fn platform(&self) -> anyhow::Result<(Registry, Arc<Platform>, i64)> {
+        loop {
+            let (measurement, measured_at) = patiently(async || self.directory.measurement().await).await?;
+            if measurement.as_ref().is_none_or(|it| self.discovery.is_still_as(it, &self.boot_id)) {
+                let (registry, platform) = self.discovery.member_platform(measurement.as_ref())?;
+                return Ok((registry, platform, measured_at));
+            }
+            tracing::warn!("this host has rebooted or been replaced, so the slice's measurement is withdrawn");
+            patiently(async || self.directory.set_measurement(measured_at, None).await).await?;
+        }
+    }
+
+    /// Takes part until told to `stop`. `shared` has no coordinator behind it.
+    pub async fn join(
+        self: &Arc<Self>,
+        shared: Shared,
+        (policy, measured_at): (Policy, i64),
+        metrics: Arc<Metrics>,
+        mut folder: Folder,
+        stop: CancellationToken,
+    ) -> anyhow::Result<Membership> {
+        let watch = ChipWatch::start(self.discovery.subjects(&shared.platform)?).await;
+        let mut chips = Chips { watch, in_use: None, last_fence: folder.check_idle()? };
+        let (reach, office) = (watch::Sender::new(Reach::Searching), watch::Sender::new(None));
+        let post =
+            Arc::new(Post { shared, policy, metrics, measured_at, reach, office, last_inventory: Mutex::default() });
+
+        let (cluster, running) = (self.clone(), post.clone());
+        let task = tokio::spawn(async move {
+            member::run(cluster.clone(), running, &mut chips, stop).await?;
+            // No lease can come to this host without its confirming it, so one that has none is free to run alone.
+            if chips.in_use == Some(0) && cluster.is_leaving.is_cancelled() {
+                folder.raise_fence(chips.last_fence)?;
+                Enrolment::withdraw(&cluster.discovery.settings.state_dir)?;
+            }
+            Ok(())
+        });
+        let for_clients = Arc::new(ClientDetour { cluster: self.clone(), post: post.clone(), hosts: Mutex::default() });
+        Ok(Membership { for_clients, for_peers: Arc::new(PeerDetour(post.office.subscribe())), task, post })
+    }
+}
+
+impl Membership {
+    /// Waits a while for the first session, so that a daemon that is refused says so before it says that it serves.
+    pub async fn joined(&mut self) -> anyhow::Result<()> {
+        let mut reach = self.post.reach.subscribe();
+        tokio::select! {
+            ended = &mut self.task => ended?,
+            _ = tokio::time::timeout(JOIN_PATIENCE, reach.wait_for(|reach| matches!(reach, Reach::Leader(_)))) => Ok(()),
+        }
+    }
+
+    /// Gives the slice's coordinator while this daemon leads.
+    pub fn coordinator(&self) -> impl Fn() -> Coordinator + Clone + Send + Sync + use<> {
+        let post = self.post.clone();
+        move || post.office.borrow().as_ref().map_or(&post.shared.coordinator, |office| &office.coordinator).clone()
+    }
+}

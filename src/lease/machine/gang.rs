@@ -1,0 +1,144 @@
+//! Gangs: one lease that a process on each of several hosts joins, and leaves by itself.
+//!
+//! The same command is started on every host, and started again after a failure, with nothing to tell the attempts apart
+//! but that each host takes part in an attempt once. So a process joins the oldest gang of its owner and name that its
+//! host has not yet been in.
+
+use std::{sync::Arc, time::Duration};
+
+use super::Step;
+use crate::{
+    error::{Result, fail},
+    lease::{Cause, Ending, Lease, LeaseId, Phase, Rank, Request, Secret},
+};
+
+const REMEMBERED_GANGS: usize = 256;
+const UNHEARD: &str = "it was killed, or hung up";
+
+fn is_namesake(lease: &Lease, request: &Request) -> bool {
+    lease.request.owner == request.owner
+        && lease.request.gang.as_ref().map(|it| &it.name) == request.gang.as_ref().map(|it| &it.name)
+}
+
+impl Step<'_> {
+    /// Returns no lease if the gang has already run without this host.
+    pub(super) fn join(
+        &mut self,
+        request: &Arc<Request>,
+        wait: Duration,
+        secret: &Secret,
+        rank: Rank,
+    ) -> Result<Option<LeaseId>> {
+        let (machine, now) = (&*self.machine, self.now.time);
+        let namesakes =
+            || machine.leases_after(0).filter(|lease| lease.ending().is_none() && is_namesake(lease, request));
+        let is_new_to = |lease: &Lease| !lease.muster.joined.contains_key(&rank.host);
+        // A host that was not chosen may come after the others have started, or even finished.
+        let is_late_for = |lease: &Lease| is_new_to(lease) && lease.muster.gather_by.is_some_and(|due| now < due);
+        let found = (namesakes().find(|lease| lease.muster.joined.get(&rank.host) == Some(&rank.job)))
+            .or_else(|| namesakes().find(|lease| lease.phase != Phase::Active && is_new_to(lease)))
+            .or_else(|| namesakes().find(|lease| is_late_for(lease)));
+
+        let lease = match found.cloned() {
+            Some(lease)
+                if (&lease.request.demand, lease.request.preemptible) != (&request.demand, request.preemptible) =>
+            {
+                let (id, demand) = (lease.id, &lease.request.demand);
+                fail!(INVALID_ARGUMENT, "this gang's lease {id} is for {demand}; every host must ask for the same")
+            }
+            Some(lease) => self.follow(&lease, Duration::ZERO),
+            None => {
+                let past = &mut self.machine.past_gangs;
+                if let Some(lease) = past.iter_mut().find(|lease| is_namesake(lease, request) && is_late_for(lease)) {
+                    lease.muster.joined.insert(rank.host, rank.job);
+                    return Ok(None);
+                }
+                let id = self.acquire(request, wait, secret, &None)?;
+                self.machine.lease(id)?.clone()
+            }
+        };
+        self.take_part(&lease, rank);
+        Ok(Some(lease.id))
+    }
+
+    pub(super) fn take_part(&mut self, lease: &Lease, Rank { host, job }: Rank) {
+        let mut lease = lease.clone();
+        lease.muster.joined.insert(host, job);
+        lease.muster.attached.insert(host);
+        if lease.is_waiting() || (lease.phase == Phase::Reserved && self.machine.hosts_of(&lease).any(|it| it == host))
+        {
+            lease.ranks.insert(host, job);
+        }
+        let lease = self.update(lease);
+        if lease.phase == Phase::Reserved {
+            self.advance(&lease);
+        }
+    }
+
+    /// A rank's stream has closed. If it had not said that it was done, it has failed.
+    pub(super) fn rank_hung_up(&mut self, id: LeaseId, rank: Rank) {
+        let Ok(lease) = self.machine.live_lease(id) else { return };
+        let lease = self.update(Lease { followers: lease.followers.saturating_sub(1), ..Lease::clone(lease) });
+        if lease.ranks.get(&rank.host) == Some(&rank.job) {
+            self.fail_gang(&lease, rank.host, UNHEARD);
+        } else if lease.followers == 0 && lease.phase == Phase::Active {
+            self.await_return(&lease);
+        }
+    }
+
+    /// One that could have said that it was done has failed. One that could not counts as done: the others are not
+    /// ended on a guess.
+    pub(super) fn rank_exited(&mut self, id: LeaseId, host: usize) -> Result<()> {
+        let failure = self.machine.lease(id)?.muster.attached.contains(&host).then(|| UNHEARD.into());
+        self.rank_ended(id, host, failure.as_ref(), true)
+    }
+
+    /// A rank's job has ended: badly if there is a `failure`, and with nothing left running if `is_gone`.
+    pub(super) fn rank_ended(
+        &mut self,
+        id: LeaseId,
+        host: usize,
+        failure: Option<&Arc<str>>,
+        is_gone: bool,
+    ) -> Result<()> {
+        let lease = self.machine.lease(id)?.clone();
+        if !lease.ranks.contains_key(&host) {
+            return Ok(());
+        }
+        let mut after = Lease::clone(&lease);
+        if is_gone {
+            after.ranks.remove(&host);
+        }
+        match (&mut after.phase, failure) {
+            (Phase::Draining { occupied, .. }, _) => {
+                *occupied = !after.ranks.is_empty();
+                self.drain(after);
+            }
+            (_, Some(failure)) => self.fail_gang(&Arc::new(after), host, failure),
+            (Phase::Active, None) if after.ranks.is_empty() => {
+                self.end(&Arc::new(after), Ending::new(Cause::Released, "released"))
+            }
+            (Phase::Active, None) => _ = self.update(after),
+            (_, None) => self.fail_gang(&Arc::new(after), host, "it left before the start"),
+        }
+        Ok(())
+    }
+
+    fn fail_gang(&mut self, lease: &Arc<Lease>, host: usize, how: &str) {
+        let message = format!("the gang's rank on {} failed: {how}", self.machine.host_name(host));
+        self.end(lease, Ending::new(Cause::RankFailed, message));
+    }
+
+    /// Only a gang that has started can have left hosts out for good. After a failure to start, all try again.
+    pub(super) fn remember_gang(&mut self, lease: &Lease) {
+        let (past, now) = (&mut self.machine.past_gangs, self.now.time);
+        if lease.phase == Phase::Active && lease.muster.gather_by.is_some() {
+            past.push_back(lease.clone());
+            while past.len() > REMEMBERED_GANGS
+                || past.front().is_some_and(|oldest| oldest.muster.gather_by <= Some(now))
+            {
+                past.pop_front();
+            }
+        }
+    }
+}

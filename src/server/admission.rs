@@ -1,0 +1,112 @@
+//! Turns a caller's request for chips into an event for the state machine.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{Caller, Shared};
+use crate::{
+    api::{
+        request::{self, LONGEST_NAME},
+        v1,
+    },
+    credentials::Role,
+    error::{Result, error, fail},
+    lease::{Demand, Event, Gang, Rank, Request, Scope, Secret},
+    secret, text,
+    topology::Host,
+};
+
+/// Everyone on loopback shares one name, so their request ids must be as hard to guess as a secret.
+const SHORTEST_ANONYMOUS_REQUEST_ID: usize = 16;
+const DEFAULT_BARRIER: Duration = Duration::from_secs(60);
+
+impl Shared {
+    /// The host whose daemon the caller has asked.
+    pub(super) fn host_of(&self, caller: &Caller) -> &Host {
+        let topology = &self.platform.topology;
+        caller.via.as_ref().and_then(|via| topology.hosts().get(via.host_id)).unwrap_or(topology.local_host())
+    }
+
+    pub(super) fn bounded(&self, field: &str, given: Option<prost_types::Duration>) -> Result<Option<Duration>> {
+        request::duration(field, given, self.limits.ttl.0)
+    }
+
+    /// The caller as a member of a gang, if it asks to be one.
+    pub(super) fn rank(&self, caller: &Caller, asked: &v1::HoldRequest) -> Result<Option<Rank>> {
+        if asked.gang.is_empty() {
+            return Ok(None);
+        }
+        // Whoever joins a gang learns its secret.
+        if caller.is_anonymous() {
+            fail!(PERMISSION_DENIED, "a gang needs an identity; use the Unix socket, or TLS with credentials");
+        }
+        let job = caller.job(asked).ok_or_else(|| {
+            error!(FAILED_PRECONDITION, "a gang is joined with local_job, by a process that its host's daemon can see")
+        })?;
+        Ok(Some(Rank { host: self.platform.topology.host_bounds.rank(self.host_of(caller).position), job }))
+    }
+
+    pub(super) fn new_request(&self, caller: &Caller, asked: v1::HoldRequest, scope: Scope) -> Result<Event> {
+        let (demand, wait, rank) =
+            (self.demand(caller, &asked)?, request::wait(asked.wait)?, self.rank(caller, &asked)?);
+        for (field, given) in
+            [("name", &asked.name), ("owner", &asked.owner), ("request_id", &asked.request_id), ("gang", &asked.gang)]
+        {
+            text::check(field, given, LONGEST_NAME)?;
+        }
+        request::check_labels(&asked.labels)?;
+        if caller.is_anonymous() && (1..SHORTEST_ANONYMOUS_REQUEST_ID).contains(&asked.request_id.chars().count()) {
+            let least = SHORTEST_ANONYMOUS_REQUEST_ID;
+            fail!(
+                INVALID_ARGUMENT,
+                "without credentials a request_id needs {least} characters, since whoever repeats it gets the secret"
+            );
+        }
+        let owner = match asked.owner.trim() {
+            owner if owner.is_empty() || *owner == *caller.name => caller.name.clone(),
+            owner => caller.require(Role::Admin, "acquiring for someone else").map(|()| owner.into())?,
+        };
+
+        let barrier = self.bounded("barrier", asked.barrier)?.unwrap_or(DEFAULT_BARRIER);
+        let request = Arc::new(Request {
+            caller: caller.name.clone(),
+            owner,
+            // A rank is known again by its process.
+            request_id: (!asked.request_id.is_empty() && rank.is_none()).then(|| Secret::new(&asked.request_id)),
+            job: caller.job(&asked).filter(|_| rank.is_none()),
+            gang: rank.map(|_| Gang { name: asked.gang.trim().into(), barrier }),
+            name: asked.name,
+            labels: asked.labels,
+            demand,
+            scope,
+            hosted: asked.hosted,
+            preemptible: asked.preemptible,
+        });
+        let secret = Secret::new(&secret::generate());
+        let boot_id =
+            caller.is_on_this_host.then(|| caller.via.as_ref().map_or(&self.boot_id, |via| &via.boot_id).clone());
+        Ok(match rank {
+            Some(rank) => Event::Join { request, wait, secret, rank },
+            None => Event::Acquire { request, wait, secret, boot_id },
+        })
+    }
+
+    fn demand(&self, caller: &Caller, asked: &v1::HoldRequest) -> Result<Demand> {
+        let (platform, here) = (&self.platform, self.host_of(caller));
+        let demand = request::demand(platform, here, &asked.into())?;
+        let per_host = platform.topology.chips_per_host();
+        if asked.hosted && demand.chip_count() > per_host && platform.topology.hosts().len() > 1 {
+            fail!(
+                INVALID_ARGUMENT,
+                "a hosted lease lies on one host; ask for at most {}",
+                text::count(per_host, "chip")
+            );
+        }
+        if asked.local_job && asked.hosted {
+            fail!(INVALID_ARGUMENT, "a local_job opens its chips itself, so its lease cannot be hosted");
+        }
+        if asked.local_job && !caller.is_on_this_host {
+            fail!(FAILED_PRECONDITION, "this daemon's chips are on another machine; run the job there");
+        }
+        if asked.local_job && asked.gang.is_empty() { request::on_host(platform, here, demand) } else { Ok(demand) }
+    }
+}

@@ -1,0 +1,127 @@
+//! `tpud run --gang`, started on every host.
+
+use futures_util::future::join_all;
+use itertools::Itertools;
+use nix::sys::signal::Signal;
+
+use crate::support::{slice::*, *};
+
+const SHOW: &str = "sh -c 'echo $TPUD_LEASE $RANK/$WORLD_SIZE $TPU_WORKER_ID $TPU_PROCESS_BOUNDS'";
+
+async fn on_all(daemons: &[Daemon], arguments: &str) -> Vec<Finished> {
+    join_all(daemons.iter().map(|daemon| daemon.run(arguments))).await
+}
+
+#[tokio::test]
+async fn chosen_hosts_start_together_the_others_exit_and_a_retry_is_another_gang() {
+    let Pod { daemons, .. } = &Pod::v4_32().await;
+    for lease in 1..=3 {
+        let (chosen, others): (Vec<_>, Vec<_>) = on_all(daemons, &format!("run --gang a --shape 2x2x2 -- {SHOW}"))
+            .await
+            .into_iter()
+            .partition(|it| !it.stdout.is_empty());
+        let printed = chosen.into_iter().map(Finished::ok).collect_vec();
+        assert_eq!(printed, [format!("{lease} 0/2 0 1,1,2\n"), format!("{lease} 1/2 1 1,1,2\n")]);
+        for other in others {
+            assert_says(&other.stderr, "this one is not needed");
+            other.ok();
+        }
+        daemons[0].until_map("................").await;
+    }
+}
+
+#[tokio::test]
+async fn a_host_that_was_not_chosen_may_come_after_the_gang_has_finished() {
+    let Pod { daemons, .. } = &Pod::v4_32().await;
+    let command = format!("run --gang a --chip-ids 0-7 -- {SHOW}");
+    assert!(on_all(&daemons[..2], &command).await.into_iter().all(|it| !it.ok().is_empty()));
+    assert!(on_all(&daemons[2..], &command).await.into_iter().all(|it| it.ok().is_empty()));
+}
+
+#[tokio::test]
+async fn the_barrier_names_who_is_missing_and_nothing_starts() {
+    let Pod { daemons, .. } = &Pod::v4_32().await;
+    let mut first = Running::start(&mut daemons[0].command("run --gang a --chips 16 --barrier 1h -- echo ran"));
+    daemons[0].until_map("################").await;
+    assert_says(&daemons[1].run("run --gang a --chips 8 -- echo ran").await.failure(), "must ask for the same");
+    first.signal(Signal::SIGINT);
+    first.finish().await;
+    daemons[0].until_map("................").await;
+
+    let finished = daemons[2].run("run --gang a --chips 16 --barrier 0.2 -- echo ran").await;
+    assert_eq!(finished.stdout, "");
+    assert_says(&finished.failure(), "not joined within 200ms by host-0, host-1, host-3");
+    assert!(on_all(daemons, "run --gang a --chips 16 -- echo ran").await.into_iter().all(|it| it.ok() == "ran\n"));
+}
+
+#[tokio::test]
+async fn when_one_rank_fails_the_rest_are_ended_and_told_which() {
+    let Pod { daemons, .. } = &Pod::v4_32().await;
+    let finished = on_all(daemons, "run --gang a --chips 16 -- sh -c '[ $RANK = 2 ] && exit 3; exec sleep 1000'").await;
+    assert_eq!(finished[2].status.code(), Some(3));
+    for host in [0, 1, 3] {
+        assert!(!finished[host].status.success());
+        assert_says(&finished[host].stderr, "rank on host-2 failed: exit status: 3");
+    }
+    daemons[0].until_map("................").await;
+
+    let mut jobs =
+        join_all(daemons.iter().map(|daemon| daemon.job("--gang b --chips 16 --kill-after 1h", "trap '' TERM"))).await;
+    jobs[0].finish().await.ok();
+    assert_eq!(daemons[0].map().await, "################", "a rank that succeeds ends nothing");
+    finish(&mut shell(&format!("kill -KILL {}", jobs[1].children().iter().join(" ")))).await.ok();
+    jobs[2].logs("rank on host-1 failed").await;
+    daemons[0].until_map("........~~~~~~~~").await;
+    jobs[3].finish().await;
+    daemons[0].until_map("........~~~~....").await;
+}
+
+#[tokio::test]
+async fn a_gang_waits_its_turn_and_rides_out_the_loss_of_its_leader() {
+    let Pod { daemons, .. } = &mut Pod::v4_32().await;
+    let mut running = join_all(daemons.iter().map(|daemon| daemon.job("--gang a --chips 16", ""))).await;
+    let mut waiting =
+        daemons.iter().map(|it| Running::start(&mut it.command("run --gang b --chips 16 -- echo ran"))).collect_vec();
+    join_all(waiting.iter().map(|rank| rank.logs("number 1 in the queue"))).await;
+    daemons[0].restart(Signal::SIGKILL).await;
+    join_all(running.iter().map(|rank| rank.logs("re-attached"))).await;
+    join_all(running.iter_mut().map(Running::finish)).await.into_iter().for_each(|it| drop(it.ok()));
+    assert!(join_all(waiting.iter_mut().map(Running::finish)).await.into_iter().all(|it| it.ok() == "ran\n"));
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn another_users_gang_of_the_same_name_is_another_gang() {
+    let Pod { daemons, .. } = &Pod::v4_32().await;
+    let _ours = Running::start(&mut daemons[0].command("run --gang a --chip-ids 0-7 -- true"));
+    daemons[0].until_map("########........").await;
+    let mut theirs = tokio::process::Command::new(daemons[1].launch.public_binary().await);
+    theirs.args(format!("--address {} run --gang a --chip-ids 0-7 --no-wait -- true", daemons[1].socket).split(' '));
+    assert_says(&finish(theirs.uid(65534)).await.failure(), "no room");
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn jax_processes_form_one_job_from_a_gangs_environment() {
+    let (network, etcd) = (Network::new(3).await, EtcdCluster::at(vec![Network::address(2)]));
+    let _etcd_process = Running::start(&mut network.machines[2].enter(&etcd.command(0)));
+    let script = "import os, socket, jax
+from jax.experimental import multihost_utils
+jax.distributed.initialize(num_processes=int(os.environ['WORLD_SIZE']), process_id=int(os.environ['RANK']))
+print('gathered', multihost_utils.process_allgather(jax.numpy.array(10 + jax.process_index())).tolist())";
+    let rank = async |host: usize| {
+        let (launch, machine) = (etcd.member("v4-16", host), &network.machines[host]);
+        let daemon = launch.start_as(machine.enter(&launch.command())).await;
+        daemon.until_map("........").await;
+        // Gloo tells its peers the address that the host's name has.
+        let mut run = daemon.command(&format!(
+            "run --gang a --shape 2x2x2 -- unshare --uts sh -ec 'hostname {}; exec \"$@\"' sh",
+            Network::address(host)
+        ));
+        run.arg(tools::installed("venv/bin/python")).args(["-c", script]).env("JAX_PLATFORMS", "cpu");
+        (finish(&mut machine.enter(&run)).await.ok(), daemon)
+    };
+    for (printed, _) in join_all([0, 1].map(rank)).await {
+        assert_says(&printed, "gathered [10, 11]");
+    }
+}

@@ -1,0 +1,139 @@
+//! Daemons that share a real etcd.
+
+use std::process::Stdio;
+
+use futures_util::future::join_all;
+use itertools::Itertools;
+use tempfile::TempDir;
+use tokio::process::Command;
+use tpud::etcd::Etcd;
+
+use super::{Daemon, Launch, Running, finish, tools};
+
+/// A network namespace, which goes when this is dropped.
+pub struct Namespace(Running);
+
+impl Namespace {
+    async fn new() -> Self {
+        let mut holder = Command::new("unshare");
+        let holder = Running::start(
+            holder.args(["--net", "sh", "-c", "ip link set lo up; echo up; exec cat"]).stdin(Stdio::piped()),
+        );
+        holder.prints("up").await;
+        Self(holder)
+    }
+
+    /// The same command, run in here.
+    pub fn enter(&self, command: &Command) -> Command {
+        let (inner, mut outer) = (command.as_std(), Command::new("nsenter"));
+        outer.arg(format!("--net=/proc/{}/ns/net", self.0.pid)).arg(inner.get_program()).args(inner.get_args());
+        outer.env_clear().envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?)))).stdin(Stdio::null());
+        outer
+    }
+
+    async fn ip(&self, lines: &str) {
+        let mut script =
+            super::shell(&format!("set -e; {}", lines.split(';').map(|line| format!("ip {line}")).join(";")));
+        finish(&mut self.enter(script.env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin"))).await.ok();
+    }
+}
+
+/// Machines on one switch. Number N has the address 10.7.0.(N + 1).
+pub struct Network {
+    switch: Namespace,
+    pub machines: Vec<Namespace>,
+}
+
+impl Network {
+    pub async fn new(count: usize) -> Self {
+        let (switch, machines) = (Namespace::new().await, join_all((0..count).map(|_| Namespace::new())).await);
+        switch.ip("link add switch type bridge; link set switch up").await;
+        for (number, machine) in machines.iter().enumerate() {
+            let port = format!("link add port{number} type veth peer name wire netns {}", machine.0.pid);
+            switch.ip(&format!("{port}; link set port{number} master switch up")).await;
+            machine.ip(&format!("address add {}/24 dev wire; link set wire up", Self::address(number))).await;
+        }
+        Self { switch, machines }
+    }
+
+    pub fn address(number: usize) -> String {
+        format!("10.7.0.{}", number + 1)
+    }
+
+    /// Packets vanish, with no error on either side.
+    pub async fn set_connected(&self, number: usize, is_connected: bool) {
+        self.switch
+            .ip(&format!("link set port{number} {}", if is_connected { "master switch" } else { "nomaster" }))
+            .await;
+    }
+}
+
+pub struct EtcdCluster {
+    folder: TempDir,
+    addresses: Vec<String>,
+    pub scheme: &'static str,
+    pub flags: Vec<String>,
+}
+
+impl EtcdCluster {
+    pub fn at(addresses: Vec<String>) -> Self {
+        Self { folder: TempDir::new().unwrap(), addresses, scheme: "http", flags: Vec::new() }
+    }
+
+    /// One member, at a loopback address of its own.
+    pub fn on_loopback() -> Self {
+        Self::at(vec![format!("127.{}.{}.{}", fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255))])
+    }
+
+    pub fn address(&self) -> &str {
+        &self.addresses[0]
+    }
+
+    pub fn urls(&self) -> String {
+        self.addresses.iter().map(|address| format!("{}://{address}:23790", self.scheme)).join(",")
+    }
+
+    pub fn command(&self, number: usize) -> Command {
+        let peer = |number: usize| format!("http://{}:23800", self.addresses[number]);
+        let (client, all) = (format!("{}://{}:23790", self.scheme, self.addresses[number]), 0..self.addresses.len());
+        let mut command = Command::new(tools::installed("debian/usr/bin/etcd"));
+        command.env_clear().args(["--name", &number.to_string(), "--log-level", "error"]).args(&self.flags);
+        command.args(["--listen-client-urls", &client, "--advertise-client-urls", &client]);
+        command.args(["--listen-peer-urls", &peer(number), "--initial-advertise-peer-urls", &peer(number)]);
+        command.args(["--initial-cluster", &all.map(|other| format!("{other}={}", peer(other))).join(",")]);
+        command.arg("--data-dir").arg(self.folder.path().join(number.to_string()));
+        command
+    }
+
+    pub fn client(&self) -> Etcd {
+        Etcd::new(&[self.urls()], None).unwrap()
+    }
+
+    pub fn member(&self, slice: &str, host: usize) -> Launch {
+        Launch::new(&format!("--simulate {slice} --host {host} --etcd {} --slice pod", self.urls()))
+    }
+}
+
+/// A slice on loopback. Its first daemon leads.
+pub struct Pod {
+    pub daemons: Vec<Daemon>,
+    pub etcd: EtcdCluster,
+    pub etcd_process: Running,
+}
+
+impl Pod {
+    pub async fn start(hosts: usize, launch: impl Fn(&EtcdCluster, usize) -> Launch) -> Self {
+        let etcd = EtcdCluster::on_loopback();
+        let (etcd_process, mut daemons) = (Running::start(&mut etcd.command(0)), Vec::new());
+        for host in 0..hosts {
+            daemons.push(launch(&etcd, host).start().await);
+        }
+        Self { daemons, etcd, etcd_process }
+    }
+
+    pub async fn v4_32() -> Self {
+        let pod = Self::start(4, |etcd, host| etcd.member("v4-32", host)).await;
+        pod.daemons[0].until_map(&".".repeat(16)).await;
+        pod
+    }
+}
