@@ -1,7 +1,9 @@
 //! What the tests share.
 
 mod daemon;
+pub mod history;
 mod process;
+pub mod slice;
 mod sysroot;
 pub mod tools;
 
