@@ -19,7 +19,7 @@ use tpud::{
 
 use crate::support::{
     CPU_PLUGIN, Server, bare, chips, installed,
-    measure::{Times, brief, repeat, timed},
+    measure::{brief, in_turns, repeat, timed},
     table,
 };
 
@@ -107,15 +107,6 @@ impl Python {
     }
 }
 
-/// The median of each, over rounds in which they take turns.
-async fn in_turns<const N: usize>(rounds: usize, mut round: impl AsyncFnMut() -> [Duration; N]) -> [Duration; N] {
-    let mut all = Vec::new();
-    for _ in 0..rounds {
-        all.push(round().await);
-    }
-    std::array::from_fn(|column| all.iter().map(|round| round[column]).collect::<Times>().p50())
-}
-
 async fn trivial(hosted: &Hosted, limit: &Channel) {
     let mut request = hosted.compile(NEGATE, &[floats(&[])]).await;
     let [ours, best] = in_turns(7, async || {
@@ -167,7 +158,7 @@ async fn transfers(hosted: &Hosted, limit: &Channel, mib: usize) {
 
 async fn training(hosted: &Hosted, python: &mut Python, program: &str) {
     let parameters =
-        [&[768][..], &[256, 768], &[768], &[768, 768], &[1], &[768, 1], &[256, 256], &[256, 1]].map(floats);
+        [&[1536][..], &[256, 1536], &[1536], &[1536, 1536], &[1], &[1536, 1], &[256, 256], &[256, 1]].map(floats);
     let mut request = hosted.compile(program, &parameters).await;
 
     let source = LibrarySource {

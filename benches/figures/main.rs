@@ -1,22 +1,34 @@
-//! Every figure in `docs/figures.md`. `cargo bench` runs all suites; `cargo bench -- NAME...` runs some.
+//! Every figure in `docs/figures.md`. `scripts/bench` installs the peers and runs this.
 
 #![allow(clippy::unwrap_used)]
 
 mod compute;
 mod crowd;
+mod durable;
+mod footprint;
 mod placement;
 mod queries;
+mod run;
+mod slice;
+mod soak;
 mod support;
+mod surface;
 
 use futures_util::{FutureExt, future::LocalBoxFuture};
 
 type Suite = fn() -> LocalBoxFuture<'static, ()>;
 
 const SUITES: &[(&str, Suite)] = &[
+    ("durable", || durable::run().boxed_local()),
+    ("run", || run::run().boxed_local()),
+    ("footprint", || footprint::run().boxed_local()),
     ("queries", || queries::run().boxed_local()),
     ("placement", || placement::run().boxed_local()),
     ("compute", || compute::run().boxed_local()),
     ("crowd", || crowd::run().boxed_local()),
+    ("slice", || slice::run().boxed_local()),
+    ("surface", || surface::run().boxed_local()),
+    ("soak", || soak::run().boxed_local()),
 ];
 
 fn main() {
@@ -32,7 +44,8 @@ fn main() {
     }
     // One thread for all callers, so that the server under test has a core.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    for (name, suite) in SUITES.iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|it| it == name)) {
+    let is_wanted = |name: &str| if wanted.is_empty() { name != "soak" } else { wanted.iter().any(|it| it == name) };
+    for (name, suite) in SUITES.iter().filter(|(name, _)| is_wanted(name)) {
         println!("\n## {name}");
         tokio::task::LocalSet::new().block_on(&runtime, suite());
     }

@@ -2,6 +2,7 @@
 
 use std::{
     fmt,
+    process::Command,
     time::{Duration, Instant},
 };
 
@@ -126,4 +127,21 @@ pub async fn repeat(count: usize, mut trial: impl AsyncFnMut() -> Duration) -> T
         times.push(trial().await);
     }
     times.into_iter().collect()
+}
+
+/// The median of each, over rounds in which they take turns.
+pub async fn in_turns<const N: usize>(rounds: usize, mut round: impl AsyncFnMut() -> [Duration; N]) -> [Duration; N] {
+    let mut all = Vec::new();
+    for _ in 0..rounds {
+        all.push(round().await);
+    }
+    std::array::from_fn(|column| all.iter().map(|round| round[column]).collect::<Times>().p50())
+}
+
+pub fn time_command(command: &mut Command) -> Duration {
+    let started = Instant::now();
+    let output = command.output().unwrap();
+    let took = started.elapsed();
+    assert!(output.status.success(), "{command:?}: {output:?}");
+    took
 }

@@ -1,6 +1,7 @@
 //! What the suites share.
 
 pub mod bare;
+pub mod etcd;
 pub mod measure;
 mod server;
 
@@ -9,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-pub use server::{CPU_PLUGIN, Server};
+pub use server::{CPU_PLUGIN, Server, free_address};
 use tpud::api::{self, v1};
 
 pub fn chips(count: i32) -> v1::AcquireRequest {

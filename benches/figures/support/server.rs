@@ -8,6 +8,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
 use procfs::process::Process;
 use tempfile::TempDir;
 use tonic::transport::{Channel, Endpoint};
@@ -19,6 +23,7 @@ pub const CPU_PLUGIN: &str = "plugin/xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so";
 
 /// Killed when dropped.
 pub struct Server {
+    command: Command,
     child: Child,
     pub address: String,
     pub folder: TempDir,
@@ -35,7 +40,23 @@ impl Server {
         let log = File::create(folder.path().join("log")).unwrap();
         let mut command = command(&address, folder.path().to_owned());
         let spawned = command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log).spawn();
-        Self { child: spawned.unwrap_or_else(|error| panic!("{command:?}: {error}")), address, folder }
+        Self { child: spawned.unwrap_or_else(|error| panic!("{command:?}: {error}")), command, address, folder }
+    }
+
+    pub fn stop(&mut self, signal: Signal) {
+        kill(Pid::from_raw(self.child.id() as i32), signal).unwrap();
+        self.child.wait().unwrap();
+    }
+
+    pub fn start_again(&mut self) {
+        self.child = self.command.spawn().unwrap();
+    }
+
+    /// A client command for this daemon.
+    pub fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_tpud"));
+        command.args(arguments.split(' ')).env("TPUD_ADDRESS", self.socket());
+        command
     }
 
     /// With default settings, apart from where it listens and keeps its state.
@@ -106,6 +127,10 @@ impl Server {
     pub fn cpu(&self) -> Duration {
         let threads = self.process().tasks().unwrap().filter_map(|task| task.ok()?.schedstat().ok());
         Duration::from_nanos(threads.map(|spent| spent.sum_exec_runtime).sum())
+    }
+
+    pub fn resident_mib(&self) -> f64 {
+        self.process().status().unwrap().vmrss.unwrap() as f64 / 1024.0
     }
 
     pub fn peak_mib(&self) -> f64 {

@@ -1,0 +1,159 @@
+//! Changes that are on disk before they are acknowledged, beside etcd doing the like on the same disk.
+
+use std::{
+    io::{BufRead, BufReader},
+    os::unix::fs::FileExt,
+    process::Stdio,
+    time::{Duration, Instant},
+};
+
+use tokio::time::sleep;
+use tonic::transport::Channel;
+use tpud::api::v1::{self, inventory_service_client::InventoryServiceClient, lease_service_client::LeaseServiceClient};
+
+use crate::{
+    queries::acquire_and_release,
+    support::{
+        Server, chips, etcd, hour,
+        measure::{brief, contender, in_turns, race, repeat, timed},
+        table,
+    },
+};
+
+/// etcd's watches catch up every 100 ms, so a waiter that is older than that is its better case.
+const LONG_QUEUED: Duration = Duration::from_millis(130);
+
+pub async fn sync_time() -> Duration {
+    let file = tempfile::tempfile_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let overwrite =
+        async || timed(async { file.write_all_at(&[1; 4096], 0).and_then(|()| file.sync_data()).unwrap() }).await;
+    repeat(500, overwrite).await.p50()
+}
+
+async fn cycles(peer: &Server) {
+    let tpud = Server::simulate("v5p-8192");
+    for callers in [1, 64] {
+        let create_and_delete = async |channel, caller| {
+            let key = format!("key/{caller}");
+            etcd::create(&channel, &key).await;
+            etcd::delete(&channel, &key).await;
+        };
+        let ours = contender(&tpud, |channel, _| acquire_and_release(channel, chips(1)));
+        let [ours, theirs] = race(callers, [ours, contender(peer, create_and_delete)]).await;
+        println!(
+            "| Acquire + Release on v5p-8192, callers: {callers} | {ours} | {theirs} | {:.2}x |",
+            ours.rate / theirs.rate
+        );
+    }
+}
+
+async fn take_the_chip(channel: Channel) -> v1::ReleaseRequest {
+    let reply =
+        LeaseServiceClient::new(channel).acquire(v1::AcquireRequest { wait: hour(), ..chips(1) }).await.unwrap();
+    let v1::AcquireResponse { secret, lease } = reply.into_inner();
+    v1::ReleaseRequest { lease_id: lease.unwrap().id, secret, ..Default::default() }
+}
+
+/// How long after `free` begins `waiting` ends, and with what.
+async fn until_next<T: Send + 'static>(
+    waiting: impl Future<Output = T> + Send + 'static,
+    free: impl Future,
+) -> (Duration, T) {
+    let waiter = tokio::spawn(async { (waiting.await, Instant::now()) });
+    sleep(LONG_QUEUED).await;
+    let started = Instant::now();
+    free.await;
+    let (granted, at) = waiter.await.unwrap();
+    (at - started, granted)
+}
+
+async fn hand_overs(peer: &Server) {
+    let tpud = Server::simulate("v5e-1");
+    let ([ours, our_waiter], [theirs, their_waiter]) =
+        ([tpud.channel().await, tpud.channel().await], [peer.channel().await, peer.channel().await]);
+    let mut leases = LeaseServiceClient::new(ours.clone());
+    let (mut held, mut key) =
+        (take_the_chip(ours.clone()).await, etcd::lock(theirs.clone(), etcd::lease(&theirs, 3600).await).await);
+    let [quick, slow] = in_turns(41, async || {
+        let (quick, slow);
+        (quick, held) = until_next(take_the_chip(our_waiter.clone()), leases.release(held.clone())).await;
+        let waiting = etcd::lock(their_waiter.clone(), etcd::lease(&theirs, 3600).await);
+        (slow, key) = until_next(waiting, etcd::unlock(&theirs, key.clone())).await;
+        [quick, slow]
+    })
+    .await;
+    println!(
+        "| Release to the next waiter's grant | {} | {} | {:.1}x |",
+        brief(quick),
+        brief(slow),
+        slow.div_duration_f64(quick)
+    );
+    leases.release(held).await.unwrap();
+    etcd::unlock(&theirs, key).await;
+
+    let [quick, slow] = in_turns(7, async || {
+        let mut holder = tpud.command("acquire --chips 1 --hold").stdout(Stdio::piped()).spawn().unwrap();
+        let mut output = BufReader::new(holder.stdout.take().unwrap());
+        output.read_line(&mut String::new()).unwrap();
+        let (quick, held) = until_next(take_the_chip(our_waiter.clone()), async { holder.kill().unwrap() }).await;
+        holder.wait().unwrap();
+        leases.release(held).await.unwrap();
+
+        // A holder that dies has simply stopped renewing.
+        etcd::lock(theirs.clone(), etcd::lease(&theirs, 2).await).await;
+        let (slow, key) =
+            until_next(etcd::lock(their_waiter.clone(), etcd::lease(&theirs, 3600).await), async {}).await;
+        etcd::unlock(&theirs, key).await;
+        [quick, slow]
+    })
+    .await;
+    println!(
+        "| Holder killed to the next grant | {} | {} | {:.0}x |",
+        brief(quick),
+        brief(slow),
+        slow.div_duration_f64(quick)
+    );
+}
+
+async fn inventories(peer: &Server) {
+    let tpud = Server::simulate("v5p-8192");
+    let (client, ours, theirs) = (tpud.client().await, tpud.channel().await, peer.channel().await);
+    for _ in 0..512 {
+        client.acquire(chips(4)).await.unwrap();
+    }
+    futures_util::future::join_all((0..4096).map(async |chip| etcd::create(&theirs, &format!("chip/{chip}")).await))
+        .await;
+    let changes = tokio::spawn(async move {
+        let mut pace = tokio::time::interval(Duration::from_millis(20));
+        loop {
+            pace.tick().await;
+            let held = client.acquire(chips(1)).await.unwrap();
+            etcd::create(&theirs, "churn").await;
+            sleep(Duration::from_millis(8)).await;
+            let request =
+                v1::ReleaseRequest { lease_id: held.lease.unwrap().id, secret: held.secret, ..Default::default() };
+            LeaseServiceClient::new(ours.clone()).release(request).await.unwrap();
+            etcd::delete(&theirs, "churn").await;
+        }
+    });
+    let read = async |channel, _| {
+        let reply = InventoryServiceClient::new(channel).get_inventory(v1::GetInventoryRequest::default()).await;
+        assert_eq!(reply.unwrap().get_ref().chips.len(), 4096);
+    };
+    let range = async |channel, _| assert_eq!(etcd::read_chips(&channel).await.kvs.len(), 4096);
+    let [ours, theirs] = race(1, [contender(&tpud, read), contender(peer, range)]).await;
+    changes.abort();
+    println!(
+        "| Inventory of 4,096 chips, half leased, decoded | {ours} | {theirs} | {:.1}x |",
+        ours.rate / theirs.rate
+    );
+}
+
+pub async fn run() {
+    println!("\nfdatasync of an overwritten block: {}", brief(sync_time().await));
+    let peer = etcd::start(1).await.remove(0);
+    table("Work | tpud | etcd | Ratio");
+    cycles(&peer).await;
+    hand_overs(&peer).await;
+    inventories(&peer).await;
+}

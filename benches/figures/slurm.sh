@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# A one-node Slurm with four stand-in TPUs and no authentication, which is its quickest setting.
+# usage: slurm.sh UNPACKED FOLDER PORT PORT    Run it in mount and process namespaces of its own.
+set -euo pipefail
+unpacked=$1 folder=$2
+cd "$folder"
+touch accel{0..3}
+mkdir spool state
+echo "Name=tpu File=$folder/accel[0-3]" > gres.conf
+cat > slurm.conf <<CONF
+ClusterName=bench
+SlurmctldHost=$(hostname -s)(127.0.0.1)
+SlurmctldPort=$3
+SlurmdPort=$4
+PluginDir=$unpacked/usr/lib/x86_64-linux-gnu/slurm-wlm
+AuthType=auth/none
+CredType=cred/none
+MpiDefault=none
+MailProg=/bin/true
+ProctrackType=proctrack/pgid
+SelectType=select/cons_tres
+GresTypes=tpu
+StateSaveLocation=$folder/state
+SlurmdSpoolDir=$folder/spool
+SlurmctldPidFile=$folder/slurmctld.pid
+SlurmdPidFile=$folder/slurmd.pid
+NodeName=node NodeAddr=127.0.0.1 CPUs=1 Gres=tpu:4
+PartitionName=all Nodes=node Default=YES
+CONF
+# slurmd starts its helper from a fixed path.
+mount -t overlay none /usr -o "lowerdir=$unpacked/usr:/usr"
+export SLURM_CONF=$folder/slurm.conf
+slurmctld-wlm -D -i &
+exec slurmd-wlm -D -N node

@@ -1,0 +1,104 @@
+//! Every other call and command, on a small slice and on the largest with 2,000 leases.
+
+use std::{process::Command, time::Duration};
+
+use prost::Message;
+use tpud::{
+    api::v1,
+    client::{Client, Identity},
+};
+
+use crate::support::{
+    Server, bare, chips,
+    measure::{brief, repeat, time_command, timed},
+    table,
+};
+
+fn calls() -> [(&'static str, Vec<u8>); 11] {
+    let fit = |count| v1::CheckFitRequest { chips: Some(count), ..Default::default() }.encode_to_vec();
+    [
+        ("/tpud.v1.TopologyService/ListPlatforms", Vec::new()),
+        ("/tpud.v1.TopologyService/GetPlatform", Vec::new()),
+        ("/tpud.v1.TopologyService/ListDevices", Vec::new()),
+        ("/tpud.v1.TopologyService/GetHost", Vec::new()),
+        (
+            "/tpud.v1.TopologyService/GetDeviceOrdinal",
+            v1::GetDeviceOrdinalRequest { device_id: Some(1), ..Default::default() }.encode_to_vec(),
+        ),
+        ("/tpud.v1.TopologyService/ExportTopology", Vec::new()),
+        (
+            "/tpud.v1.LeaseService/GetLease",
+            v1::GetLeaseRequest { lease_id: "1".into(), ..Default::default() }.encode_to_vec(),
+        ),
+        ("/tpud.v1.LeaseService/ListLeases", Vec::new()),
+        ("/tpud.v1.InventoryService/GetInventory", Vec::new()),
+        ("/tpud.v1.InventoryService/CheckFit", fit(4)),
+        ("/grpc.health.v1.Health/Check", Vec::new()),
+    ]
+}
+
+/// Those that share a row undo each other.
+const COMMANDS: [&[&str]; 11] = [
+    &["topology"],
+    &["topology --json"],
+    &["platforms"],
+    &["status"],
+    &["status --json"],
+    &["leases"],
+    &["fit --chips 1"],
+    &["renew 1"],
+    &["revoke 1 --grace 1h"],
+    &["cordon --host 0 --reason test", "uncordon --host 0"],
+    &["doctor"],
+];
+
+async fn tls() -> [Duration; 2] {
+    let keys = tempfile::tempdir().unwrap();
+    time_command(
+        Command::new(env!("CARGO_BIN_EXE_tpud")).arg("credentials").arg(keys.path()).args(["--user", "alice"]),
+    );
+    let (daemon, identity) = (
+        Server::tpud(&format!("--simulate v4-8 --credentials {}", keys.path().display())),
+        Identity::load(&keys.path().join("users/alice")).unwrap(),
+    );
+    daemon.unix_channel().await;
+    let connect = async || Client::connect(daemon.address.parse().unwrap(), Some(identity.clone())).await.unwrap();
+    let call = async |client: Client| client.topology().get_topology(v1::GetTopologyRequest::default()).await.unwrap();
+    let (first, client) =
+        (repeat(100, async || timed(async { call(connect().await).await }).await).await, connect().await);
+    [first.p50(), repeat(3000, async || timed(call(client.clone())).await).await.p50()]
+}
+
+pub async fn run() {
+    let daemons = [Server::simulate("v4-8"), Server::simulate("tpu7x-18432")];
+    for (daemon, leases) in daemons.iter().zip([1, 2000]) {
+        let client = daemon.client().await;
+        for number in 0..leases {
+            client.acquire(chips([1, 2, 4, 8][number % 4])).await.unwrap();
+        }
+    }
+    table("Median time | v4-8 | tpu7x-18432, 2,000 leases");
+    for (path, request) in calls() {
+        print!("| {} |", path.rsplit('/').next().unwrap());
+        for daemon in &daemons {
+            let channel = daemon.channel().await;
+            print!(
+                " {} |",
+                brief(
+                    repeat(300, async || timed(bare::call(&channel, path, request.clone().into())).await).await.p50()
+                )
+            );
+        }
+        println!();
+    }
+    for commands in COMMANDS {
+        print!("| `{}` |", commands.join("`, `"));
+        for daemon in &daemons {
+            let all = async || commands.iter().map(|command| time_command(&mut daemon.command(command))).sum();
+            print!(" {} |", brief(repeat(15, all).await.p50()));
+        }
+        println!();
+    }
+    let [first, later] = tls().await;
+    println!("| TLS: connect and GetTopology | {} | |\n| TLS: GetTopology | {} | |", brief(first), brief(later));
+}
