@@ -16,7 +16,7 @@ from examples.train import new_network, step
 
 import tpud
 
-WIDTHS = (256, 1536, 1536, 1)
+WIDTHS = (256, 896, 896, 1)
 BATCH = 256
 
 

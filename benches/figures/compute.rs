@@ -158,7 +158,7 @@ async fn transfers(hosted: &Hosted, limit: &Channel, mib: usize) {
 
 async fn training(hosted: &Hosted, python: &mut Python, program: &str) {
     let parameters =
-        [&[1536][..], &[256, 1536], &[1536], &[1536, 1536], &[1], &[1536, 1], &[256, 256], &[256, 1]].map(floats);
+        [&[896][..], &[256, 896], &[896], &[896, 896], &[1], &[896, 1], &[256, 256], &[256, 1]].map(floats);
     let mut request = hosted.compile(program, &parameters).await;
 
     let source = LibrarySource {
@@ -201,7 +201,7 @@ pub async fn run() {
 
     let hosted = Hosted::new(channel).await;
     trivial(&hosted, &limit).await;
-    for mib in [4, 512] {
+    for mib in [4, 64, 512] {
         transfers(&hosted, &limit, mib).await;
     }
     let mut python = Python::start(&daemon);

@@ -7,7 +7,7 @@ use tokio::task::spawn_local;
 use tpud::{api::v1, client::Client};
 
 use crate::{
-    queries::acquire_and_release,
+    durable::acquire_and_release,
     support::{
         Server, chips, hour,
         measure::{contender, race, repeat, timed},

@@ -2,7 +2,6 @@
 
 use std::{
     io::{BufRead, BufReader},
-    os::unix::fs::FileExt,
     process::Stdio,
     time::{Duration, Instant},
 };
@@ -11,38 +10,53 @@ use tokio::time::sleep;
 use tonic::transport::Channel;
 use tpud::api::v1::{self, inventory_service_client::InventoryServiceClient, lease_service_client::LeaseServiceClient};
 
-use crate::{
-    queries::acquire_and_release,
-    support::{
-        Server, chips, etcd, hour,
-        measure::{brief, contender, in_turns, race, repeat, timed},
-        table,
-    },
+use crate::support::{
+    Server, bare, chips, etcd, hour,
+    measure::{brief, contender, in_turns, race, repeat, timed},
+    table,
 };
 
 /// etcd's watches catch up every 100 ms, so a waiter that is older than that is its better case.
 const LONG_QUEUED: Duration = Duration::from_millis(130);
 
-pub async fn sync_time() -> Duration {
+/// About what `Acquire` answers.
+const GRANT_BYTES: usize = 690;
+
+async fn sync_time() -> Duration {
     let file = tempfile::tempfile_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let overwrite =
-        async || timed(async { file.write_all_at(&[1; 4096], 0).and_then(|()| file.sync_data()).unwrap() }).await;
-    repeat(500, overwrite).await.p50()
+    repeat(500, async || timed(async { bare::overwrite_and_sync(&file) }).await).await.p50()
 }
 
-async fn cycles(peer: &Server) {
-    let tpud = Server::simulate("v5p-8192");
-    for callers in [1, 64] {
+pub async fn acquire_and_release(channel: Channel, request: v1::AcquireRequest) {
+    let mut leases = LeaseServiceClient::new(channel);
+    let v1::AcquireResponse { secret, lease } = leases.acquire(request).await.unwrap().into_inner();
+    leases.release(v1::ReleaseRequest { lease_id: lease.unwrap().id, secret, ..Default::default() }).await.unwrap();
+}
+
+async fn cycles(peer: &Server, limit: &Server) {
+    // Many callers share their syncs, so their limit is calls with none.
+    for (slice, callers, path) in [
+        ("v5p-8192", 1, bare::DURABLE),
+        ("v5p-8192", 64, bare::CALL),
+        ("v4-8", 1, bare::DURABLE),
+        ("tpu7x-18432", 1, bare::DURABLE),
+    ] {
+        let tpud = Server::simulate(slice);
+        let two_calls = async |channel, _| {
+            bare::call(&channel, path, bare::asking_for(GRANT_BYTES)).await;
+            bare::call(&channel, path, bare::asking_for(0)).await;
+        };
         let create_and_delete = async |channel, caller| {
             let key = format!("key/{caller}");
             etcd::create(&channel, &key).await;
             etcd::delete(&channel, &key).await;
         };
         let ours = contender(&tpud, |channel, _| acquire_and_release(channel, chips(1)));
-        let [ours, theirs] = race(callers, [ours, contender(peer, create_and_delete)]).await;
+        let [ours, theirs, best] =
+            race(callers, [ours, contender(peer, create_and_delete), contender(limit, two_calls)]).await;
+        let [ratio, most] = [&ours, &best].map(|it| it.rate / theirs.rate);
         println!(
-            "| Acquire + Release on v5p-8192, callers: {callers} | {ours} | {theirs} | {:.2}x |",
-            ours.rate / theirs.rate
+            "| Acquire + Release on {slice}, callers: {callers} | {ours} | {theirs} | {ratio:.2}x | {best}: {most:.2}x |"
         );
     }
 }
@@ -67,27 +81,25 @@ async fn until_next<T: Send + 'static>(
     (at - started, granted)
 }
 
-async fn hand_overs(peer: &Server) {
+async fn hand_overs(peer: &Server, limit: &Channel) {
     let tpud = Server::simulate("v5e-1");
     let ([ours, our_waiter], [theirs, their_waiter]) =
         ([tpud.channel().await, tpud.channel().await], [peer.channel().await, peer.channel().await]);
     let mut leases = LeaseServiceClient::new(ours.clone());
     let (mut held, mut key) =
         (take_the_chip(ours.clone()).await, etcd::lock(theirs.clone(), etcd::lease(&theirs, 3600).await).await);
-    let [quick, slow] = in_turns(41, async || {
+    let [quick, slow, best] = in_turns(41, async || {
         let (quick, slow);
         (quick, held) = until_next(take_the_chip(our_waiter.clone()), leases.release(held.clone())).await;
         let waiting = etcd::lock(their_waiter.clone(), etcd::lease(&theirs, 3600).await);
         (slow, key) = until_next(waiting, etcd::unlock(&theirs, key.clone())).await;
-        [quick, slow]
+        sleep(LONG_QUEUED).await;
+        [quick, slow, timed(bare::call(limit, bare::DURABLE, bare::asking_for(GRANT_BYTES))).await]
     })
     .await;
-    println!(
-        "| Release to the next waiter's grant | {} | {} | {:.1}x |",
-        brief(quick),
-        brief(slow),
-        slow.div_duration_f64(quick)
-    );
+    let ([ratio, most], [quick, slow, best]) =
+        ([quick, best].map(|it| slow.div_duration_f64(it)), [quick, slow, best].map(brief));
+    println!("| Release to the next waiter's grant | {quick} | {slow} | {ratio:.1}x | {best}: {most:.1}x |");
     leases.release(held).await.unwrap();
     etcd::unlock(&theirs, key).await;
 
@@ -108,7 +120,7 @@ async fn hand_overs(peer: &Server) {
     })
     .await;
     println!(
-        "| Holder killed to the next grant | {} | {} | {:.0}x |",
+        "| Holder killed to the next grant | {} | {} | {:.0}x | |",
         brief(quick),
         brief(slow),
         slow.div_duration_f64(quick)
@@ -144,16 +156,16 @@ async fn inventories(peer: &Server) {
     let [ours, theirs] = race(1, [contender(&tpud, read), contender(peer, range)]).await;
     changes.abort();
     println!(
-        "| Inventory of 4,096 chips, half leased, decoded | {ours} | {theirs} | {:.1}x |",
+        "| Inventory of 4,096 chips, half leased, decoded | {ours} | {theirs} | {:.1}x | |",
         ours.rate / theirs.rate
     );
 }
 
 pub async fn run() {
     println!("\nfdatasync of an overwritten block: {}", brief(sync_time().await));
-    let peer = etcd::start(1).await.remove(0);
-    table("Work | tpud | etcd | Ratio");
-    cycles(&peer).await;
-    hand_overs(&peer).await;
+    let (peer, limit) = (etcd::start(1).await.remove(0), Server::bare());
+    table("Work | tpud | etcd | Ratio | Bare tonic and the disk, and their ratio");
+    cycles(&peer, &limit).await;
+    hand_overs(&peer, &limit.channel().await).await;
     inventories(&peer).await;
 }

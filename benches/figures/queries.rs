@@ -2,20 +2,13 @@
 
 use bytes::Bytes;
 use prost::Message;
-use tonic::transport::Channel;
-use tpud::api::v1::{self, get_device_request::Selector, lease_service_client::LeaseServiceClient};
+use tpud::api::v1::{self, get_device_request::Selector};
 
 use crate::support::{
     Server, bare, chips,
     measure::{contender, race},
     table,
 };
-
-pub async fn acquire_and_release(channel: Channel, request: v1::AcquireRequest) {
-    let mut leases = LeaseServiceClient::new(channel);
-    let v1::AcquireResponse { secret, lease } = leases.acquire(request).await.unwrap().into_inner();
-    leases.release(v1::ReleaseRequest { lease_id: lease.unwrap().id, secret, ..Default::default() }).await.unwrap();
-}
 
 pub async fn run() {
     let limit = Server::bare();
@@ -35,14 +28,6 @@ pub async fn run() {
                 );
             }
         }
-
-        let two_calls = async |channel, _| {
-            bare::call(&channel, bare::CALL, bare::asking_for(600)).await;
-            bare::call(&channel, bare::CALL, bare::asking_for(0)).await;
-        };
-        let cycle = |channel, _| acquire_and_release(channel, chips(1));
-        let [ours, best] = race(1, [contender(&tpud, cycle), contender(&limit, two_calls)]).await;
-        println!("| Acquire + Release, durable | {slice} | 1 | {ours} | {best} | {:.2} |", ours.rate / best.rate);
     }
 }
 

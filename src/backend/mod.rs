@@ -12,7 +12,7 @@ mod source;
 use std::sync::Arc;
 
 pub use legacy::LOCK_FILE;
-pub use pjrt::{Buffer, Client, Executable, layouts as pjrt_layouts, staging};
+pub use pjrt::{Buffer, Client, Executable, Staging, layouts as pjrt_layouts};
 use serde::{Deserialize, Serialize};
 pub use source::{Abi, LibrarySource, OptionValue, PluginOption, Source};
 

@@ -5,6 +5,7 @@ use std::{
     num::NonZero,
 };
 
+use tokio::runtime::{Builder, Runtime};
 use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 
 use super::output;
@@ -36,12 +37,20 @@ pub fn run(config: Config) -> anyhow::Result<()> {
             .init(),
     }
 
-    let threads = std::thread::available_parallelism().map_or(1, NonZero::get).min(MOST_THREADS);
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
+    let runtime = runtime(&config)?;
     let outcome = runtime.block_on(daemon::run(config, announce));
     // A lookup in the user database may hang, and must not hold up the exit.
     runtime.shutdown_timeout(std::time::Duration::from_secs(1));
     outcome
+}
+
+/// Waking another thread costs more than most calls do, and only encryption can need more than one core.
+fn runtime(config: &Config) -> io::Result<Runtime> {
+    if config.credentials.is_none() && config.etcd.is_empty() {
+        return Builder::new_current_thread().enable_all().build();
+    }
+    let threads = std::thread::available_parallelism().map_or(1, NonZero::get).min(MOST_THREADS);
+    Builder::new_multi_thread().worker_threads(threads).enable_all().build()
 }
 
 fn announce(platform: &Platform, addresses: &Addresses) {

@@ -127,7 +127,7 @@ pub struct Config {
     /// Lease the whole slice together with its other hosts' daemons, through these etcd members
     #[arg(long, env = "TPUD_ETCD", value_name = "URLS", help_heading = "Pod slices")]
     #[serde_as(as = "OneOrMany<_>")]
-    etcd: Vec<String>,
+    pub etcd: Vec<String>,
 
     /// The slice's name in etcd, the same on all its hosts
     #[arg(long, env = "TPUD_SLICE", value_name = "NAME", help_heading = "Pod slices")]

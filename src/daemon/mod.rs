@@ -63,7 +63,7 @@ pub async fn run(config: Config, ready: impl FnOnce(&Platform, &Addresses)) -> a
             () = fixtures.discovery.remeasured() => tracing::info!("taking up the newly measured topology"),
             () = systemd::feed_watchdog(serving.leasing.shared.coordinator.clone()) => {}
             // Serving on without it would acknowledge nothing and expire nothing. A restart loses no lease.
-            ended = serving.leasing.ended() => return ended.and(Err(anyhow!("the coordinator has stopped"))),
+            ended = serving.leasing.ended() => return ended.and(Err(anyhow!("cannot tell what has been stored; check the disk"))),
         }
         // To clients this is a restart, but the sockets stay open.
         serving.stop().await?;

@@ -30,6 +30,8 @@ use crate::{
 const INTRODUCTION_DEADLINE: Duration = Duration::from_secs(30);
 /// Calls that are cancelled before they start count against their connection, which h2 closes after 20 by default.
 const MOST_PENDING_RESETS: usize = 4096;
+/// At HTTP/2's default of 16 KiB, an upload spends more time on frames than on bytes.
+const LARGEST_FRAME_BYTES: u32 = 256 << 10;
 
 pub struct Connections {
     gate: Gate,
@@ -178,6 +180,7 @@ impl Connections {
         let connection = http2::Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
             .auto_date_header(false)
+            .max_frame_size(LARGEST_FRAME_BYTES)
             .max_concurrent_streams(self.streams_per_connection)
             .max_pending_accept_reset_streams(MOST_PENDING_RESETS)
             .keep_alive_interval(keepalive)

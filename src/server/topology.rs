@@ -1,9 +1,13 @@
 //! `TopologyService`.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    sync::Arc,
+};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use prost::Message;
 use tonic::{Request, Response};
 
 use super::{Caller, Shared, prepared};
@@ -24,8 +28,8 @@ use crate::{
 
 pub struct Service {
     shared: Arc<Shared>,
-    /// By platform and core type. A topology never changes.
-    encoded: Mutex<HashMap<(String, i32), Bytes>>,
+    /// By platform and core type, which an export has none of. A topology never changes.
+    encoded: Mutex<HashMap<(String, Option<i32>), Bytes>>,
 }
 
 fn written(at: &v1::Coordinates) -> String {
@@ -39,6 +43,18 @@ impl Service {
 
     fn platform(&self, name: &str) -> Result<&Arc<Platform>> {
         if name.is_empty() { Ok(&self.shared.platform) } else { self.shared.registry.named(name) }
+    }
+
+    fn encoded_once<M: Message + Default>(
+        &self,
+        platform: &Platform,
+        core_type: Option<i32>,
+        make: impl FnOnce() -> Result<M>,
+    ) -> Reply<M> {
+        Ok(prepared::unary(match self.encoded.lock().entry((platform.name.clone(), core_type)) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(unknown) => unknown.insert(api::frame(&make()?)).clone(),
+        }))
     }
 
     fn describe(&self, platform: &Arc<Platform>) -> v1::Platform {
@@ -122,13 +138,7 @@ impl TopologyService for Service {
     async fn get_topology(&self, request: Request<v1::GetTopologyRequest>) -> Reply<v1::GetTopologyResponse> {
         let asked = request.get_ref();
         let (platform, core_type) = (self.platform(&asked.platform)?, core_type(asked.core_type)?);
-        let (key, mut encoded) = ((platform.name.clone(), core_type as i32), self.encoded.lock());
-        if let Some(known) = encoded.get(&key) {
-            return Ok(prepared::unary(known.clone()));
-        }
-        let fresh = api::frame(&view::whole(platform, core_type)?);
-        encoded.insert(key, fresh.clone());
-        Ok(prepared::unary(fresh))
+        self.encoded_once(platform, Some(core_type as i32), || view::whole(platform, core_type))
     }
 
     async fn get_device(&self, request: Request<v1::GetDeviceRequest>) -> Reply<v1::GetDeviceResponse> {
@@ -231,10 +241,12 @@ impl TopologyService for Service {
 
     async fn export_topology(&self, request: Request<v1::ExportTopologyRequest>) -> Reply<v1::ExportTopologyResponse> {
         let platform = self.platform(&request.get_ref().platform)?;
-        Ok(Response::new(v1::ExportTopologyResponse {
-            topology_proto: view::for_tensorflow(&platform.topology)?.into(),
-            simulated: Some(platform.is_simulated()),
-            assumed: platform.topology.assumed.clone(),
-        }))
+        self.encoded_once(platform, None, || {
+            Ok(v1::ExportTopologyResponse {
+                topology_proto: view::for_tensorflow(&platform.topology)?.into(),
+                simulated: Some(platform.is_simulated()),
+                assumed: platform.topology.assumed.clone(),
+            })
+        })
     }
 }

@@ -16,7 +16,10 @@ use rusqlite::{Connection, config::DbConfig};
 
 pub const FORMAT_VERSION: i32 = 1;
 const DATABASE: &str = "state.db";
+const LOG: &str = "state.db-wal";
 const LAST_COMMIT: &str = "state.last-commit";
+/// A commit writes whole pages. This is the least that holds a usual record without an overflow page.
+const PAGE_BYTES: usize = 2048;
 /// Sorts after every other key, so that it usually shares a page with the newest lease.
 const SEAL_KEY: &str = "~seal";
 
@@ -46,6 +49,15 @@ impl From<rusqlite::Error> for OpenError {
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum CommitError {
+    #[error(transparent)]
+    Unwritten(#[from] rusqlite::Error),
+    /// The kernel may have dropped what it could not write, and a second sync would not say so.
+    #[error("the disk failed to sync: {0}")]
+    Unsynced(io::Error),
+}
+
 /// `None` deletes a key.
 pub type Changes = BTreeMap<String, Option<Vec<u8>>>;
 pub type Rows = BTreeMap<String, Vec<u8>>;
@@ -70,6 +82,7 @@ impl Seal {
 
 pub struct Embedded {
     database: Connection,
+    log: File,
     last_commit: File,
     seal: Seal,
     checksums: HashMap<String, u32>,
@@ -120,21 +133,25 @@ impl Embedded {
             )));
         }
 
+        let log = File::open(folder.join(LOG))?;
+        // A daemon that was killed may have left a commit unsynced, which must not be acknowledged as it is.
+        log.sync_data()?;
         let last_commit = private_file(&folder.join(LAST_COMMIT))?;
         if noted.is_none() {
             locked_folder.sync_all()?;
             File::open(folder.join(".."))?.sync_all()?;
         }
-        Ok((Self { database, last_commit, seal, checksums, _locked_folder: locked_folder }, rows))
+        Ok((Self { database, log, last_commit, seal, checksums, _locked_folder: locked_folder }, rows))
     }
 
     /// All or nothing, and on disk when it returns.
-    pub fn commit(&mut self, changes: Changes) -> rusqlite::Result<()> {
+    pub fn commit(&mut self, changes: Changes) -> Result<(), CommitError> {
         if let Err(error) = self.write(&changes) {
             // SQLite has already rolled back after some errors, and then this fails harmlessly.
             let _ = self.database.execute_batch("ROLLBACK");
-            return Err(error);
+            return Err(error.into());
         }
+        self.log.sync_data().map_err(CommitError::Unsynced)?;
         for (key, value) in changes {
             match value {
                 Some(value) => self.checksums.insert(key.clone(), checksum(&key, &value)),
@@ -176,11 +193,12 @@ fn open_database(path: &Path, must_exist: bool) -> Result<Connection, OpenError>
     let database = Connection::open(path)?;
     // Closing then leaves damaged files as they were found, and keeps the log at its full size for the next start.
     database.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
-    database.execute_batch("PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = FULL")?;
+    database.execute_batch("PRAGMA locking_mode = EXCLUSIVE")?;
     match database.pragma_query_value(None, "user_version", |row| row.get(0))? {
         FORMAT_VERSION => {}
         0 if !must_exist => database.execute_batch(&format!(
-            "BEGIN;
+            "PRAGMA page_size = {PAGE_BYTES};
+             BEGIN;
              CREATE TABLE records (key TEXT PRIMARY KEY, value BLOB NOT NULL) WITHOUT ROWID;
              PRAGMA user_version = {FORMAT_VERSION};
              COMMIT"
@@ -190,6 +208,8 @@ fn open_database(path: &Path, must_exist: bool) -> Result<Connection, OpenError>
     }
     // A short log soon stops growing, and syncing an overwrite is much quicker than syncing an append.
     database.execute_batch("PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 256")?;
+    // All that FULL adds to this is an fsync of the log after each commit. We use fdatasync, which skips the inode.
+    database.execute_batch("PRAGMA synchronous = NORMAL")?;
     match database.pragma_query_value(None, "quick_check", |row| row.get::<_, String>(0))? {
         verdict if verdict == "ok" => Ok(database),
         verdict => Err(OpenError::Damaged(verdict.replace('\n', " "))),

@@ -16,7 +16,7 @@ pub use record::{Decoded, RecordCodec};
 pub use shared::Term;
 
 use self::{
-    embedded::{Changes, Embedded, OpenError, Rows},
+    embedded::{Changes, CommitError, Embedded, OpenError, Rows},
     shared::Shared,
 };
 use crate::{
@@ -26,9 +26,9 @@ use crate::{
     text,
 };
 
-/// Handing a commit to another thread and back costs some tens of microseconds. While commits are this quick, that
-/// would be a large part of their time, and making them in place delays nobody noticeably.
-const QUICK_COMMIT: Duration = Duration::from_micros(300);
+/// Handing a commit to another thread and back wakes two idle cores. While commits are this quick, that would be a
+/// large part of their time, and making them in place delays nobody noticeably.
+const QUICK_COMMIT: Duration = Duration::from_millis(1);
 
 /// A state folder that this daemon has locked and checked.
 pub struct Folder {
@@ -51,7 +51,8 @@ impl Folder {
         if !obsolete.is_empty() {
             self.embedded.commit(obsolete).context(self.described)?;
         }
-        let backing = Backing::Embedded { embedded: Arc::new(Mutex::new(self.embedded)), typical_commit: QUICK_COMMIT };
+        let embedded = Arc::new(Mutex::new(self.embedded));
+        let backing = Backing::Embedded { embedded, typical_commit: QUICK_COMMIT, is_unsynced: false };
         Ok((Store { codec, backing }, records))
     }
 
@@ -105,6 +106,7 @@ enum Backing {
     Embedded {
         embedded: Arc<Mutex<Embedded>>,
         typical_commit: Duration,
+        is_unsynced: bool,
     },
     Shared(Shared),
 }
@@ -121,9 +123,12 @@ impl Store {
         Ok(decode(&codec, rows).map(|(records, _)| (Self { codec, backing: Backing::Shared(shared) }, records)))
     }
 
-    /// Whether the state may have passed to another daemon, so that this one must answer nothing more from it.
+    /// Whether what is stored may differ from what this daemon knows, so that it must answer nothing more from it.
     pub fn is_lost(&self) -> bool {
-        matches!(&self.backing, Backing::Shared(shared) if shared.is_lost())
+        match &self.backing {
+            Backing::Embedded { is_unsynced, .. } => *is_unsynced,
+            Backing::Shared(shared) => shared.is_lost(),
+        }
     }
 
     /// Returns how long it took. After an error nothing has been stored, unless the store [is lost](Self::is_lost).
@@ -137,7 +142,7 @@ impl Store {
                     records.iter().rfind(is_counters).into_iter().chain(records.iter().filter(|it| !is_counters(it)));
                 shared.commit(ordered.map(|record| self.codec.encode(record)).collect()).await?;
             }
-            Backing::Embedded { embedded, typical_commit } => {
+            Backing::Embedded { embedded, typical_commit, is_unsynced } => {
                 let changes: Changes = records.iter().map(|record| self.codec.encode(record)).collect();
                 let embedded = embedded.clone();
                 let commit = move || {
@@ -148,11 +153,13 @@ impl Store {
                     true => commit(),
                     false => tokio::task::spawn_blocking(commit).await.expect("a commit does not panic"),
                 };
-                let took = outcome.map_err(|cause| {
-                    error!(
+                *is_unsynced = matches!(outcome, Err(CommitError::Unsynced(_)));
+                let took = outcome.map_err(|cause| match cause {
+                    CommitError::Unsynced(_) => error!(UNAVAILABLE, "{cause}"),
+                    CommitError::Unwritten(_) => error!(
                         UNAVAILABLE,
                         "the daemon cannot write its state ({cause}), so nothing was changed; check its disk"
-                    )
+                    ),
                 })?;
                 *typical_commit = (*typical_commit * 15 + took) / 16;
             }

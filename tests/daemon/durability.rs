@@ -175,6 +175,8 @@ async fn a_full_disk_fails_the_call_and_loses_nothing() {
     let holder = Running::start(&mut daemon.command("acquire --chips 1 --hold"));
     holder.prints("Lease 2").await;
     fs::write(inside("state/filler"), vec![1; 1 << 20]).unwrap_err();
+    // The log's last block may have room for one more commit.
+    daemon.run("revoke 1 --grace 1h").await;
 
     assert_refused(daemon.client.acquire(chips(1)).await, Code::Unavailable, "disk is full");
     assert_refused(daemon.client.release(&kept.id, "").await, Code::Unavailable, "nothing was changed");
@@ -191,6 +193,21 @@ async fn a_full_disk_fails_the_call_and_loses_nothing() {
     }
     daemon.restart(Signal::SIGKILL).await;
     assert_eq!(daemon.map().await, "#.##");
+}
+
+#[tokio::test]
+async fn a_change_that_the_disk_fails_to_sync_is_not_acknowledged_and_stops_the_daemon() {
+    let launch =
+        Launch::new("--simulate v4-8").env("LD_PRELOAD", &tools::standin("sync.c")).env("STANDIN_BAD_DISK", "$DIR/bad");
+    let mut daemon = launch.start().await;
+    daemon.acquire(chips(1)).await;
+    launch.write("bad", "");
+    daemon.try_acquire(chips(1)).await.unwrap_err();
+    assert_says(&daemon.process.finish().await.stderr, "the disk failed to sync");
+    assert_says(&launch.refusal().await, "Input/output error");
+
+    fs::remove_file(launch.path("bad")).unwrap();
+    assert_eq!(launch.start().await.lease("1").await.unwrap().fence, 1);
 }
 
 #[tokio::test]

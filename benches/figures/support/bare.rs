@@ -2,7 +2,10 @@
 
 use std::{
     convert::Infallible,
+    fs::File,
     future::{Ready, ready},
+    os::unix::fs::FileExt,
+    sync::Arc,
     task::{Context, Poll},
 };
 
@@ -24,6 +27,8 @@ pub const ROLE: &str = "serve-bare";
 /// Takes a length as four bytes, and answers with that many.
 pub const CALL: &str = "/bare.Bare/Call";
 
+/// The same, after overwriting and syncing one block.
+pub const DURABLE: &str = "/bare.Bare/Durable";
 /// Takes a stream, and answers with nothing.
 pub const UPLOAD: &str = "/bare.Bare/Upload";
 /// Takes a length as four bytes, and answers with a stream of that many in all.
@@ -88,13 +93,17 @@ pub async fn download(channel: &Channel, path: &'static str, request: Bytes) -> 
     pieces.into_inner().fold(0, async |sum, piece| sum + piece.unwrap().len()).await
 }
 
+pub fn overwrite_and_sync(file: &File) {
+    file.write_all_at(&[1; 512], 0).and_then(|()| file.sync_data()).unwrap();
+}
+
 pub fn asking_for(length: usize) -> Bytes {
     Bytes::copy_from_slice(&(length as u32).to_be_bytes())
 }
 
 /// Its replies are slices of one buffer.
 #[derive(Clone)]
-struct Bare(Bytes);
+struct Bare(Bytes, Arc<File>);
 
 impl NamedService for Bare {
     const NAME: &'static str = "bare.Bare";
@@ -126,6 +135,9 @@ impl Service<http::Request<Body>> for Bare {
             let count = asked.into_inner().get_u32() as usize / piece.len();
             ready(Ok(Response::new(stream::repeat(Ok(piece.clone())).take(count))))
         };
+        if request.uri().path() == DURABLE {
+            overwrite_and_sync(&self.1);
+        }
         Box::pin(async move {
             Ok(match request.uri().path() {
                 UPLOAD => grpc.client_streaming(service_fn(swallow), request).await,
@@ -138,7 +150,8 @@ impl Service<http::Request<Body>> for Bare {
 
 #[tokio::main]
 pub async fn serve(address: &str, socket: &str) {
-    let (bare, listener) = (Bare(vec![7; 4 << 20].into()), UnixListener::bind(socket).unwrap());
+    let block = Arc::new(File::create(format!("{socket}.block")).unwrap());
+    let (bare, listener) = (Bare(vec![7; 4 << 20].into(), block), UnixListener::bind(socket).unwrap());
     let accepted = stream::poll_fn(move |context| listener.poll_accept(context).map_ok(|(stream, _)| stream).map(Some));
     tokio::spawn(Server::builder().serve_with_incoming(bare.clone(), accepted));
     Server::builder().serve(address.parse().unwrap(), bare).await.unwrap();

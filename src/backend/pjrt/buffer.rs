@@ -2,16 +2,15 @@
 
 use std::{ffi::c_void, sync::Arc};
 
-use memmap2::{Advice, MmapMut};
-
 use super::{
     api::{Api, call},
     client::Client,
+    staging::Staging,
     sys::{self, Handle},
 };
 use crate::{
     api::v1::ArrayType,
-    error::{Result, error, fail},
+    error::{Result, fail},
 };
 
 pub struct Buffer {
@@ -24,15 +23,6 @@ unsafe impl Send for Buffer {}
 // SAFETY: as above.
 unsafe impl Sync for Buffer {}
 
-/// Host memory for a large array, aligned so that a library can use it in place.
-pub fn staging(bytes: usize) -> Result<MmapMut> {
-    let memory =
-        MmapMut::map_anon(bytes).map_err(|cause| error!(RESOURCE_EXHAUSTED, "no memory for {bytes} bytes: {cause}"))?;
-    // Only a saving: faulting in small pages takes longer than filling them.
-    let _ = memory.advise(Advice::HugePage);
-    Ok(memory)
-}
-
 impl Buffer {
     pub fn copied(client: &Arc<Client>, ordinal: usize, array: &ArrayType, data: &[u8]) -> Result<Self> {
         // SAFETY: with these semantics the data is needed only during the call.
@@ -42,10 +32,10 @@ impl Buffer {
     }
 
     /// The library keeps the memory for as long as it needs: on a CPU, as the buffer itself.
-    pub fn adopting(client: &Arc<Client>, ordinal: usize, array: &ArrayType, data: MmapMut) -> Result<Self> {
+    pub fn adopting(client: &Arc<Client>, ordinal: usize, array: &ArrayType, data: Staging) -> Result<Self> {
         unsafe extern "C" fn let_go(error: Handle, kept: *mut c_void) {
             // SAFETY: this is the box that was leaked below, and the library calls us once.
-            let (api, _data) = *unsafe { Box::<(Api, MmapMut)>::from_raw(kept.cast()) };
+            let (api, _data) = *unsafe { Box::<(Api, Staging)>::from_raw(kept.cast()) };
             // SAFETY: the error is null or ours. It also reaches whoever uses the buffer.
             let _ = unsafe { api.check(error) };
         }

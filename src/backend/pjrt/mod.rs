@@ -4,14 +4,16 @@ mod api;
 mod buffer;
 mod client;
 mod executable;
+mod staging;
 mod survey;
 mod sys;
 
 use std::sync::Arc;
 
-pub use buffer::{Buffer, staging};
+pub use buffer::Buffer;
 pub use client::Client;
 pub use executable::Executable;
+pub use staging::Staging;
 pub use sys::layouts;
 
 use self::api::Api;

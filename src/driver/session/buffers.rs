@@ -10,7 +10,7 @@ use prost::{
 use super::Session;
 use crate::{
     api::{array, v1},
-    backend::{Buffer, staging},
+    backend::{Buffer, Staging},
     driver::lane::FarEnd,
     error::{Result, error},
     quota::Permit,
@@ -64,7 +64,13 @@ impl Session {
     ) -> io::Result<Result<v1::PutBufferResponse>> {
         let prepare = || {
             let (array, bytes) = array::required(request.r#type.as_ref())?;
-            Ok((array, self.client()?, self.device(request.ordinal)?.in_library, self.charge(bytes)?, staging(bytes)?))
+            Ok((
+                array,
+                self.client()?,
+                self.device(request.ordinal)?.in_library,
+                self.charge(bytes)?,
+                Staging::new(bytes)?,
+            ))
         };
         let (array, client, device, _charge, mut data) = match prepare() {
             Ok(prepared) => prepared,
@@ -86,7 +92,7 @@ impl Session {
     /// Sends all but the closing frame. The outer error is the lane's.
     pub fn get_buffer(&self, request: &v1::GetBufferRequest, lane: &mut FarEnd) -> io::Result<Result<()>> {
         let read = |stored: std::sync::Arc<Stored>| {
-            let mut data = staging(stored.array.byte_size()?)?;
+            let mut data = Staging::new(stored.array.byte_size()?)?;
             stored.buffer.read_into(stored.array.dims.len(), &mut data).map(|()| (stored.array.clone(), data))
         };
         let (array, data) = match self.buffer(&request.handle).and_then(read) {

@@ -61,6 +61,12 @@ impl Machine {
         self.free().with(&leased.all).without(&leased.stuck).within(&self.conditions.serviceable)
     }
 
+    /// Whoever has a chip open that a lease was never granted is foreign, and must not be taken for its leftover.
+    pub(super) fn is_left_open_by(&self, lease: &Lease, chip: Slot) -> bool {
+        let may_have_opened = lease.fence > 0 || lease.request.hosted;
+        self.conditions.observations.get(&chip).is_some_and(|seen| seen.open && (may_have_opened || seen.checking))
+    }
+
     pub(super) fn lost_chip(&self, lease: &Lease) -> Option<Arc<str>> {
         let seen = lease.chips.iter().filter_map(|chip| self.conditions.observations.get(chip));
         let reason = seen.filter(|seen| !seen.silent).find_map(|seen| seen.unavailable.as_ref())?;
@@ -99,7 +105,7 @@ impl Step<'_> {
         let lease = Lease::clone(lease);
         let lost_chip = self.machine.lost_chip(&lease);
         if lease.ending().is_some() {
-            if !observation.open {
+            if !self.machine.is_left_open_by(&lease, chip) {
                 self.drain(lease);
             }
         } else if lost_chip != lease.lost_chip {

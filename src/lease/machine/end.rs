@@ -59,11 +59,15 @@ impl Step<'_> {
     /// Keeps a lease that is over on just the chips that are still in use.
     pub(super) fn drain(&mut self, lease: Lease) {
         let occupied = matches!(lease.phase, Phase::Draining { occupied: true, .. });
-        let (open, grid) = (&self.machine.conditions.open, &self.machine.grid);
+        let (machine, grid) = (&*self.machine, &self.machine.grid);
         let is_occupied =
             |chip| occupied && (lease.request.gang.is_none() || lease.ranks.contains_key(&grid.host_of(chip)));
-        let chips: Place =
-            lease.chips.iter().copied().filter(|&chip| is_occupied(chip) || open.contains(chip)).collect();
+        let chips: Place = lease
+            .chips
+            .iter()
+            .copied()
+            .filter(|&chip| is_occupied(chip) || machine.is_left_open_by(&lease, chip))
+            .collect();
         self.reschedule |= !lease.chips.is_empty();
         if chips.is_empty() {
             self.machine.ledger.remove(lease.id);

@@ -15,7 +15,7 @@ pub struct Region {
 
 /// A set of hosts.
 pub struct HostGrid {
-    /// The grid's axes, reordered so that the last, which runs along a word, is short enough for one.
+    /// The grid's axes, rotated so that the last, which runs along a word, is short enough for one.
     axes: [usize; 3],
     sides: [usize; 3],
     columns: Vec<u64>,
@@ -36,10 +36,12 @@ impl HostGrid {
         Self { axes, sides, columns: iproduct!(0..sides[0], 0..sides[1]).map(column).collect() }
     }
 
-    fn in_grid_axes(&self, values: [usize; 3]) -> [usize; 3] {
-        let mut turned = [0; 3];
-        (0..3).for_each(|place| turned[self.axes[place]] = values[place]);
-        turned
+    fn in_grid_axes(&self, [u, v, w]: [usize; 3]) -> [usize; 3] {
+        match self.axes {
+            [0, ..] => [u, v, w],
+            [1, ..] => [w, u, v],
+            _ => [v, w, u],
+        }
     }
 
     fn row(&self, u: usize) -> Option<&[u64]> {

@@ -61,7 +61,7 @@ impl Grid {
             _ if offer.len() < count => false,
             _ if self.flat => true,
             Demand::Any { host, .. } if count <= self.per_host() => self.groups(count, host, offer).next().is_some(),
-            Demand::Any { size, .. } => !self.regions(size, &self.whole_hosts(offer)).is_empty(),
+            Demand::Any { size, .. } => self.regions(size, &self.whole_hosts(offer)).next().is_some(),
         }
     }
 
@@ -100,8 +100,10 @@ impl Grid {
             }
             Demand::Any { size, .. } if !self.flat => {
                 let costs = Sums::new(self.hosts, |rank| cost_of(rank * per_host, per_host));
-                let regions = self.regions(size, &self.whole_hosts(offer));
-                regions.into_iter().min_by_key(|&region| costs.inside(region)).map(|region| self.slots_of(region))
+                let hosts = self.whole_hosts(offer);
+                self.regions(size, &hosts)
+                    .min_by_key(|&region| costs.inside(region))
+                    .map(|region| self.slots_of(region))
             }
             Demand::Any { .. } if offer.len() >= count => {
                 Some(offer.iter().sorted_by_key(|&slot| cost(slot)).take(count).sorted().collect())
@@ -157,28 +159,27 @@ impl Grid {
     }
 
     /// Every place for the most compact boxes of this size that have one.
-    fn regions(&self, size: Size, hosts: &HostGrid) -> Vec<Region> {
-        let places = |tier: Vec<Shape>| {
-            let mut regions = Vec::new();
-            for shape in tier {
-                hosts.origins(shape).for_each(|origin| regions.push(Region { origin, shape }));
-            }
-            regions
-        };
-        self.host_boxes(size).into_iter().map(places).find(|regions| !regions.is_empty()).unwrap_or_default()
+    fn regions(&self, size: Size, hosts: &HostGrid) -> impl Iterator<Item = Region> {
+        let has_a_place = |tier: &Vec<Shape>| tier.iter().any(|&shape| hosts.origins(shape).next().is_some());
+        let shapes = self.host_boxes(size).into_iter().find(has_a_place).unwrap_or_default();
+        shapes.into_iter().flat_map(|shape| hosts.origins(shape).map(move |origin| Region { origin, shape }))
     }
 
     fn best_region(&self, size: Size, free: &ChipSet) -> Option<Region> {
         let hosts = self.whole_hosts(free);
-        let regions = self.regions(size, &hosts);
-        if regions.len() < 2 {
-            return regions.first().copied();
-        }
+        let mut regions = self.regions(size, &hosts);
+        let (first, per_host) = (regions.next()?, self.per_host());
         let leftovers = Leftovers::new(self.hosts, &hosts);
-        let best = regions.into_iter().max_set_by_key(|&region| leftovers.largest_without(region));
-        let per_host = self.per_host();
         let free_hosts = Sums::new(self.hosts, |rank| is_whole(free, rank * per_host, per_host).into());
-        best.into_iter().min_by_key(|&region| free_hosts.inside_and_touching(region))
+        let score = |region| (leftovers.largest_without(region), Reverse(free_hosts.inside_and_touching(region)));
+        let (mut best, mut best_score) = (first, score(first));
+        regions.for_each(|region| {
+            // The first test is the quicker, and rules out most.
+            if leftovers.largest_without(region) >= best_score.0 && score(region) > best_score {
+                (best, best_score) = (region, score(region));
+            }
+        });
+        Some(best)
     }
 
     fn slots_of(&self, Region { origin, shape }: Region) -> Place {

@@ -44,6 +44,21 @@ fn preemptible(chips: usize) -> Request {
 }
 
 #[test]
+fn a_process_that_foils_a_grant_is_foreign_and_not_that_leases_leftover() {
+    let mut bench = Bench::new("v4-8", None);
+    bench.machine.policy.hosts = Some(["host-0".to_owned()].into());
+    let id = bench.ask(request("a", 4));
+    bench.send(Event::Observed {
+        chip: 1,
+        observation: Observation { open: true, checking: true, ..Default::default() },
+    });
+    bench.send(Event::Confirmed { id, host: 0, refusal: Some("open".into()) });
+    bench.open(1, true);
+    assert_eq!(bench.machine.chip_state(1), ChipState::Foreign);
+    assert!(bench.machine.lease(id).is_err());
+}
+
+#[test]
 fn a_stream_of_small_jobs_cannot_starve_a_large_one() {
     let mut bench = Bench::new("v4-16", None);
     let mut small: Vec<_> = (0..8).map(|_| bench.ask(request("a", 1))).collect();
