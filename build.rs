@@ -22,7 +22,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .btree_map(".")
         .bytes(".tpud.v1")
         .bytes(".tpud.peer.v1.JoinResponse.inventory")
-        .codec_path("crate::api::Codec")
+        .codec_path("crate::wire::Codec")
         .compile_fds_with_config(compiler.file_descriptor_set(), config)?;
     Ok(())
 }

@@ -12,9 +12,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from examples.train import new_network, step
 
 import tpud
+from examples.train import new_network, step
 
 WIDTHS = (256, 896, 896, 1)
 BATCH = 256

@@ -35,3 +35,4 @@ mod text;
 mod toml_file;
 #[doc(hidden)]
 pub mod topology;
+mod wire;

@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use prost::Message;
 use tokio::time::sleep;
 use tonic::transport::Channel;
 use tpud::api::v1::{self, inventory_service_client::InventoryServiceClient, lease_service_client::LeaseServiceClient};
@@ -18,9 +19,6 @@ use crate::support::{
 
 /// etcd's watches catch up every 100 ms, so a waiter that is older than that is its better case.
 const LONG_QUEUED: Duration = Duration::from_millis(130);
-
-/// About what `Acquire` answers.
-const GRANT_BYTES: usize = 690;
 
 async fn sync_time() -> Duration {
     let file = tempfile::tempfile_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
@@ -42,8 +40,13 @@ async fn cycles(peer: &Server, limit: &Server) {
         ("tpu7x-18432", 1, bare::DURABLE),
     ] {
         let tpud = Server::simulate(slice);
+        let client = tpud.client().await;
+        let sample = client.acquire(chips(1)).await.unwrap();
+        client.release(&sample.lease.as_ref().unwrap().id, &sample.secret).await.unwrap();
+        let grant = sample.encode_to_vec();
         let two_calls = async |channel, _| {
-            bare::call(&channel, path, bare::asking_for(GRANT_BYTES)).await;
+            bare::call(&channel, path, bare::asking_for(grant.len())).await;
+            std::hint::black_box(v1::AcquireResponse::decode(&*grant).unwrap());
             bare::call(&channel, path, bare::asking_for(0)).await;
         };
         let create_and_delete = async |channel, caller| {
@@ -94,7 +97,7 @@ async fn hand_overs(peer: &Server, limit: &Channel) {
         let waiting = etcd::lock(their_waiter.clone(), etcd::lease(&theirs, 3600).await);
         (slow, key) = until_next(waiting, etcd::unlock(&theirs, key.clone())).await;
         sleep(LONG_QUEUED).await;
-        [quick, slow, timed(bare::call(limit, bare::DURABLE, bare::asking_for(GRANT_BYTES))).await]
+        [quick, slow, timed(bare::call(limit, bare::DURABLE, bare::asking_for(0))).await]
     })
     .await;
     let ([ratio, most], [quick, slow, best]) =

@@ -28,6 +28,10 @@ async fn until_serving(server: &Server) {
         .unwrap();
 }
 
+fn memory(server: &Server) -> String {
+    format!("{:.1} MiB | {:.1} MiB", server.resident_mib(), server.private_mib())
+}
+
 async fn restart(server: &mut Server) -> Duration {
     server.stop(Signal::SIGKILL);
     let started = Instant::now();
@@ -76,11 +80,11 @@ pub async fn run() {
     tokio::time::sleep(Duration::from_secs(1)).await;
     let before = servers.map(Server::cpu);
     tokio::time::sleep(IDLE).await;
-    table("Server | Start to serving | Idle memory | Idle CPU");
+    table("Server | Start to serving | Idle memory | Without file pages | Idle CPU");
     let names = ["tpud, simulated v4-8", "tpud, cached topology", "tpud, simulated tpu7x-18432", "etcd"];
     for (name, server, start, before) in itertools::izip!(names, servers, starts, before) {
         let share = server.cpu().saturating_sub(before).div_duration_f64(IDLE) * 100.0;
-        println!("| {name} | {} | {:.1} MiB | {share:.3}% |", brief(start), server.resident_mib());
+        println!("| {name} | {} | {} | {share:.3}% |", brief(start), memory(server));
     }
 
     let (large, mut held) = (&mut daemons[2], 0);
@@ -91,6 +95,6 @@ pub async fn run() {
             .await;
         held = count;
         let [took] = in_turns(5, async || [restart(large).await]).await;
-        println!("| The last tpud, killed with {count} leases | {} | {:.1} MiB | |", brief(took), large.resident_mib());
+        println!("| The last tpud, killed with {count} leases | {} | {} | |", brief(took), memory(large));
     }
 }

@@ -36,7 +36,7 @@ async fn round(daemon: &Server, number: usize) {
 
 pub async fn run() {
     let (daemon, started, mut rounds) = (Server::simulate("v5p-128"), Instant::now(), 0);
-    table("Minutes | Leases so far | Memory | Descriptors | Store");
+    table("Minutes | Leases so far | Memory without file pages | Descriptors | Store");
     for sample in 1..=SAMPLES {
         while started.elapsed() < BETWEEN_SAMPLES * sample {
             round(&daemon, rounds).await;
@@ -49,7 +49,7 @@ pub async fn run() {
         println!(
             "| {minutes} | {} | {:.1} MiB | {descriptors} | {} KiB |",
             rounds * 7 + rounds / 10,
-            daemon.resident_mib(),
+            daemon.private_mib(),
             stored / 1024
         );
     }

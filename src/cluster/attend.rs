@@ -13,11 +13,11 @@ use super::{
     protocol::{self, Hello, Order, Report},
 };
 use crate::{
-    api::peer::{JoinRequest, join_response::Kind, peer_service_client::PeerServiceClient},
     error::error,
     host::{process, watch::ChipWatch},
     lease::{Event, Observation, Record},
     store::{Decoded, RecordCodec},
+    wire::peer::{JoinRequest, join_response::Kind, peer_service_client::PeerServiceClient},
 };
 
 /// This host's chips, from one session to the next.

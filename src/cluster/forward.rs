@@ -17,13 +17,13 @@ use tower::ServiceExt;
 
 use super::{Cluster, Post};
 use crate::{
-    api::{
-        self,
-        peer::{LocateRequest, peer_service_client::PeerServiceClient},
-        v1,
-    },
+    api::{self, v1},
     lease::{LeaseId, Process},
     server::{self, Caller, Detour, LARGEST_PROGRAM_REQUEST_BYTES, LARGEST_REQUEST_BYTES, Via},
+    wire::{
+        self,
+        peer::{LocateRequest, peer_service_client::PeerServiceClient},
+    },
 };
 
 /// Calls wait out a change of leader. An inventory is served stale sooner than that.
@@ -220,7 +220,7 @@ impl ClientDetour {
     fn stale_inventory(&self) -> Option<http::Response<Body>> {
         let last = v1::GetInventoryResponse::decode(self.post.last_inventory.lock().clone()?).ok()?;
         let frames = [
-            Frame::data(api::frame(&v1::GetInventoryResponse { stale: true, ..last })),
+            Frame::data(wire::frame(&v1::GetInventoryResponse { stale: true, ..last })),
             server::trailers(Status::ok("")),
         ];
         let body = Body::new(StreamBody::new(stream::iter(frames.map(Ok::<_, Infallible>))));

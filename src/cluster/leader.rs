@@ -19,16 +19,13 @@ use super::{
     roster::{Members, Roster},
 };
 use crate::{
-    api::{
-        self,
-        inventory::whole,
-        peer::{join_response::Kind, peer_service_server},
-    },
+    api::{self, inventory::whole},
     coordinator::{self, Coordinator, Forwarder},
     discovery::Prober,
     lease::{ChipSet, Event},
     server::{self, Caller, Detour, Shared},
     store::{RecordCodec, Store, Term},
+    wire::peer::{join_response::Kind, peer_service_server},
 };
 
 /// A new leader hears from its members for this long before it serves, so that it does not take them for silent.

@@ -10,15 +10,12 @@ use super::{
     session::Session,
 };
 use crate::{
-    api::{
-        self, Reply,
-        peer::{self, peer_service_server::PeerService},
-        request,
-    },
+    api::{self, Reply, request},
     error::{Result, error, fail},
     lease::Event,
     server::{Shared, check_hosted},
     topology::Host,
+    wire::peer::{self, peer_service_server::PeerService},
 };
 
 #[derive(Clone)]

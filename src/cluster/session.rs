@@ -14,7 +14,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use super::protocol::{self, Hello, Order};
-use crate::{api::peer::join_response::Kind, coordinator::Forwarder, discovery::WorkerMeasurement};
+use crate::{coordinator::Forwarder, discovery::WorkerMeasurement, wire::peer::join_response::Kind};
 
 type Answer = Option<Result<WorkerMeasurement, String>>;
 

@@ -1,6 +1,6 @@
 //! What the coordinator does about a change once it is durable.
 
-use std::time::SystemTime;
+use std::time::Duration;
 
 use itertools::Itertools;
 
@@ -10,13 +10,31 @@ use crate::{
     text,
 };
 
+fn lasted(lease: &Lease) -> Duration {
+    lease.since.elapsed().unwrap_or_default()
+}
+
 impl Task {
     pub(super) fn run_effect(&mut self, effect: Effect) {
         match effect {
             Effect::Changed(id) => self.followers.changed(&self.machine, id),
-            Effect::Granted { lease, waited } => {
+            Effect::Granted { waited, .. } => {
                 self.metrics.granted(waited);
-                tracing::info!(
+                self.unlogged.push(effect);
+            }
+            Effect::Ended { ref lease, ref ending } => {
+                self.followers.ended(lease, ending);
+                self.metrics.ended(ending.cause, (lease.fence > 0).then(|| lasted(lease)));
+                self.unlogged.push(effect);
+            }
+            for_a_host => self.hosts.act(for_a_host, &self.machine, &self.handle),
+        }
+    }
+
+    pub(super) fn log_grants_and_ends(&mut self) {
+        for effect in std::mem::take(&mut self.unlogged) {
+            match effect {
+                Effect::Granted { lease, waited } => tracing::info!(
                     lease = lease.id,
                     fence = lease.fence,
                     owner = &*lease.request.owner,
@@ -25,25 +43,19 @@ impl Task {
                     hosted = lease.request.hosted,
                     waited_s = waited.as_secs_f64(),
                     "lease granted"
-                );
-            }
-            Effect::Ended { lease, ending } => {
-                self.followers.ended(&lease, &ending);
-                let lasted = SystemTime::now().duration_since(lease.since).unwrap_or_default();
-                let was_granted = lease.fence > 0;
-                self.metrics.ended(ending.cause, was_granted.then_some(lasted));
-                tracing::info!(
+                ),
+                Effect::Ended { lease, ending } => tracing::info!(
                     lease = lease.id,
                     owner = &*lease.request.owner,
                     name = lease.request.name,
                     chips = self.chip_ids(&lease),
-                    lasted_s = lasted.as_secs_f64(),
+                    lasted_s = lasted(&lease).as_secs_f64(),
                     why = &*ending.message,
                     "{}",
-                    if was_granted { "lease ended" } else { "request ended" }
-                );
+                    if lease.fence > 0 { "lease ended" } else { "request ended" }
+                ),
+                _ => {}
             }
-            for_a_host => self.hosts.act(for_a_host, &self.machine, &self.handle),
         }
     }
 

@@ -31,7 +31,7 @@ use self::{
 };
 use crate::{
     error::{Error, Result},
-    lease::{Ending, Event, Grid, Lease, Machine, Outbox, Policy, Record, Time},
+    lease::{Effect, Ending, Event, Grid, Lease, Machine, Outbox, Policy, Record, Time},
     metrics::Metrics,
     platform::Platform,
     store::Store,
@@ -66,6 +66,8 @@ pub struct Task {
     followers: Followers,
     /// Facts whose commit failed. They go ahead of every later group, in order.
     deferred: Vec<Command>,
+    /// Grants and ends, which are logged once their replies are on the way.
+    unlogged: Vec<Effect>,
     retry_at: Option<Time>,
     announce_at: Option<Time>,
 }
@@ -83,7 +85,7 @@ impl Task {
         let revisions = broadcast::Sender::new(REVISIONS_KEPT);
         let handle =
             Coordinator { commands: sender, snapshots: snapshots.subscribe(), revisions, started: Instant::now() };
-        let (followers, deferred, retry_at, announce_at) = Default::default();
+        let (followers, deferred, unlogged, retry_at, announce_at) = Default::default();
         Self {
             machine,
             store,
@@ -95,6 +97,7 @@ impl Task {
             snapshots,
             followers,
             deferred,
+            unlogged,
             retry_at,
             announce_at,
         }
@@ -121,6 +124,10 @@ impl Task {
         tokio::pin!(alarm, stopped);
         let mut is_alarm_set = true;
         loop {
+            if !self.unlogged.is_empty() {
+                tokio::task::yield_now().await;
+                self.log_grants_and_ends();
+            }
             // A lease that has just ended may have chips to look at.
             let mut group = self.look(false);
             tokio::select! {

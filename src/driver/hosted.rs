@@ -11,11 +11,11 @@ use super::{
     supervisor::{self, DriverProcess, Fault},
 };
 use crate::{
-    api::driver::{Open, call::Kind, open},
     error::{Result, error},
     host::environment::{JobEnvironment, Split},
     lease::{Event, Lease, LeaseId},
     platform::Platform,
+    wire::driver::{Open, call::Kind, open},
 };
 
 struct Running {

@@ -22,11 +22,11 @@ use rustix::net::{
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 
 use crate::{
-    api::{
+    error::{Code, Error, Result},
+    wire::{
         self,
         driver::{Call, call::Kind},
     },
-    error::{Code, Error, Result},
 };
 
 pub const HEADER_BYTES: usize = 5;
@@ -59,7 +59,7 @@ impl Lane {
     }
 
     pub async fn send(&mut self, kind: Kind) -> io::Result<()> {
-        self.send_bytes(&api::frame(&Call { kind: Some(kind) })).await
+        self.send_bytes(&wire::frame(&Call { kind: Some(kind) })).await
     }
 
     pub async fn send_bytes(&mut self, bytes: &[u8]) -> io::Result<()> {

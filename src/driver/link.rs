@@ -8,8 +8,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce};
 
 use super::lane::Lane;
 use crate::{
-    api::driver::call::Kind,
     error::{Error, Result, error},
+    wire::driver::call::Kind,
 };
 
 /// Further calls wait their turn.

@@ -25,9 +25,9 @@ use super::{
     session::Session,
 };
 use crate::{
-    api::driver::{Open, call::Kind},
     backend::{self, Source},
     error::{Result, error},
+    wire::driver::{Open, call::Kind},
 };
 
 /// XLA's compiler recurses deeply.

@@ -25,11 +25,11 @@ use super::{
     output::Output,
 };
 use crate::{
-    api::driver::call::Kind,
     backend::{Source, Survey},
     error::{Error, Result, error},
     host::environment::{NARROWING_VARIABLES, Variables, is_device_variable, is_under_a_lease},
     text,
+    wire::driver::call::Kind,
 };
 
 /// How long a driver process has to free its devices before it is killed.

@@ -21,7 +21,7 @@ use tonic::{
 };
 
 use self::wire::{KeyValue, LeaseResponse, Number, RangeRequest, RangeResponse, TxnRequest, TxnResponse};
-use crate::{api, text};
+use crate::{api, text, wire::Codec};
 
 /// After this long a call is tried again on the next member.
 const ATTEMPT_DEADLINE: Duration = Duration::from_secs(1);
@@ -125,7 +125,7 @@ impl Etcd {
                 request.metadata_mut().insert("hasleader", "true".parse().expect("plain ASCII"));
                 client.ready().await.map_err(|cause| Status::from_error(cause.into()))?;
                 let path = PathAndQuery::from_static(path);
-                client.max_decoding_message_size(usize::MAX).unary(request, path, api::Codec::default()).await
+                client.max_decoding_message_size(usize::MAX).unary(request, path, Codec::default()).await
             };
             let status = match timeout(ATTEMPT_DEADLINE, attempt).await {
                 Ok(Ok(response)) => return Ok(response.into_inner()),

@@ -17,8 +17,7 @@ use super::{
 };
 use crate::{
     api::{
-        Reply, array,
-        driver::call::Kind,
+        Reply,
         request::{self, LONGEST_NAME},
         v1::{self, context_service_server::*},
     },
@@ -27,6 +26,7 @@ use crate::{
     error::{Result, error, fail},
     lease::{Lease, Phase},
     text,
+    wire::{array, driver::call::Kind},
 };
 
 /// Reads a large request only from a caller who may run programs.

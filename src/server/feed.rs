@@ -12,6 +12,7 @@ use super::{Shared, prepared};
 use crate::{
     api::{self, inventory::Inventory, v1},
     coordinator::Snapshot,
+    wire,
 };
 
 /// A watcher that is further behind than this gets a snapshot instead.
@@ -89,7 +90,7 @@ impl Feed {
                 Ok(_) | Err(RecvError::Lagged(_)) => continue,
                 Err(RecvError::Closed) => return,
             };
-            let encoded = api::frame(&self.message(&next, Some(&last)));
+            let encoded = wire::frame(&self.message(&next, Some(&last)));
             let change = Change { from: last.revision(), to: next.revision(), encoded };
             if self.changes.lock().take_if(|changes| changes.send(change).is_err()).is_some() {
                 return;

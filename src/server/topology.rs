@@ -13,7 +13,7 @@ use tonic::{Request, Response};
 use super::{Caller, Shared, prepared};
 use crate::{
     api::{
-        self, Reply, request,
+        Reply, request,
         topology::{self as view, coordinates, core_type, number, position},
         v1::{
             self, get_device_request, get_host_request, get_platform_request, topology_service_server::TopologyService,
@@ -24,6 +24,7 @@ use crate::{
     lease::Place,
     platform::Platform,
     topology::{CoreType, Device, Devices},
+    wire,
 };
 
 pub struct Service {
@@ -53,7 +54,7 @@ impl Service {
     ) -> Reply<M> {
         Ok(prepared::unary(match self.encoded.lock().entry((platform.name.clone(), core_type)) {
             Entry::Occupied(known) => known.get().clone(),
-            Entry::Vacant(unknown) => unknown.insert(api::frame(&make()?)).clone(),
+            Entry::Vacant(unknown) => unknown.insert(wire::frame(&make()?)).clone(),
         }))
     }
 

@@ -133,6 +133,11 @@ impl Server {
         self.process().status().unwrap().vmrss.unwrap() as f64 / 1024.0
     }
 
+    /// What is resident and no file's pages, which the kernel can drop and share.
+    pub fn private_mib(&self) -> f64 {
+        self.process().status().unwrap().rssanon.unwrap() as f64 / 1024.0
+    }
+
     pub fn peak_mib(&self) -> f64 {
         self.process().status().unwrap().vmhwm.unwrap() as f64 / 1024.0
     }

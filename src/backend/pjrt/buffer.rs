@@ -9,8 +9,8 @@ use super::{
     sys::{self, Handle},
 };
 use crate::{
-    api::v1::ArrayType,
     error::{Result, fail},
+    wire::v1::ArrayType,
 };
 
 pub struct Buffer {

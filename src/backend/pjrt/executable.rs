@@ -11,7 +11,7 @@ use super::{
     client::Client,
     sys::{self, Handle},
 };
-use crate::{api::v1::ArrayType, backend::library::borrow_array, error::Result};
+use crate::{backend::library::borrow_array, error::Result, wire::v1::ArrayType};
 
 /// The fields that we set of XLA's `CompileOptionsProto` and the messages in it. Without any, plugins abort.
 #[derive(Message)]

@@ -9,13 +9,13 @@ use prost::{
 
 use super::Session;
 use crate::{
-    api::{array, v1},
     backend::{Buffer, Staging},
     driver::lane::FarEnd,
     error::{Result, error},
     quota::Permit,
     resource::Resource,
     text,
+    wire::{array, v1},
 };
 
 /// Small enough to stay in cache on its way through the daemon.

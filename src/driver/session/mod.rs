@@ -12,12 +12,12 @@ use self::{
     programs::{Program, Replies},
 };
 use crate::{
-    api::{driver::Open, v1},
     backend::{self, Client, NodeContext, Source},
     error::{Result, error, fail},
     lease::LeaseId,
     quota::{Permit, Quota},
     resource::{Resource, ResourceManager},
+    wire::{driver::Open, v1},
 };
 
 /// What each buffer and executable counts for besides its bytes, so that empty ones are not free.

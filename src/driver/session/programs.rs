@@ -12,13 +12,16 @@ use prost::Message;
 
 use super::{Session, buffers::Stored};
 use crate::{
-    api::v1::{self, argument::Source},
     backend::{Buffer, Executable},
     driver::lane::FarEnd,
     error::{Code, Error, Result, error, fail},
     quota::Permit,
     resource::Resource,
     text,
+    wire::{
+        array,
+        v1::{self, argument::Source},
+    },
 };
 
 const DEFAULT_INLINE_BYTES: u32 = 1024;
@@ -187,7 +190,7 @@ impl Session {
                 check(&stored.array).map(|()| Either::Left(stored))
             }
             Some(Source::Data(data)) => {
-                check(crate::api::array::required(given.r#type.as_ref())?.0)?;
+                check(array::required(given.r#type.as_ref())?.0)?;
                 Buffer::copied(self.client()?, self.device(ordinal)?.in_library, parameter, data).map(Either::Right)
             }
             None => fail!(INVALID_ARGUMENT, "give a handle or data"),
