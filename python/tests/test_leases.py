@@ -76,6 +76,15 @@ def test_preemption_is_reported_through_callbacks_and_then_raised(serve):
         assert isinstance(heard.get(timeout=PATIENCE), tpud.LeaseLost)
 
 
+def test_a_local_job_that_lives_on_gives_up_the_chips_of_a_lost_lease(serve):
+    daemon, heard = serve("--simulate", "v4-8"), queue.SimpleQueue()
+    with pytest.raises(tpud.LeaseLost), daemon.client.acquire(1, local=True, on_lost=heard.put) as lease:
+        daemon.command("revoke", lease.id, "--grace=0")
+        heard.get(timeout=PATIENCE)
+        assert daemon.map() == "~..."
+    assert daemon.map() == "...."
+
+
 def test_env_applies_before_jax_starts_and_not_after(serve):
     script = """if True:
         import os, sys, jax, tpud

@@ -51,18 +51,20 @@ pub struct LeaseGuard {
 impl LeaseGuard {
     pub(super) fn start(client: Client, request: v1::HoldRequest) -> Self {
         let (publish, known) = watch::channel(Known::default());
-        let (keep, dropped) = oneshot::channel();
+        let (keep, mut dropped) = oneshot::channel();
         let task = tokio::spawn(async move {
-            let rank_only = !request.gang.is_empty();
-            let holding = hold(&client, request, &publish);
+            let (rank_only, last) = (!request.gang.is_empty(), publish.subscribe());
+            let holding = hold(&client, request, publish);
             tokio::pin!(holding);
-            let JobEnd { is_gone: job_ended, failure } = tokio::select! {
-                () = &mut holding => return Ok(()),
-                said = dropped => said.unwrap_or_default(),
+            let said = tokio::select! {
+                () = &mut holding => dropped.await,
+                said = &mut dropped => said,
             };
+            let JobEnd { is_gone: job_ended, failure } = said.unwrap_or_default();
             // The stream stays open meanwhile, so that the lease ends as released and not as hung up.
-            let Known { lease, secret, .. } = publish.borrow().clone();
-            if lease.id.is_empty() {
+            let Known { lease, secret, ended, .. } = last.borrow().clone();
+            // The chips of a lease that has ended still wait to hear that its job has.
+            if lease.id.is_empty() || (ended.is_some() && !job_ended) {
                 return Ok(());
             }
             let failure = failure.unwrap_or_default();
@@ -117,17 +119,17 @@ impl LeaseGuard {
 
     /// As `release`, for a `local_job`.
     pub async fn finish(self, end: JobEnd) -> Result<(), Status> {
-        // It fails only if the lease has already ended.
+        // It fails only if the runtime is shutting down.
         let _ = self.keep.send(end);
         self.task.await.map_err(|cause| Status::cancelled(cause.to_string()))?
     }
 }
 
 /// Returns when the lease has ended.
-async fn hold(client: &Client, mut request: v1::HoldRequest, publish: &watch::Sender<Known>) {
+async fn hold(client: &Client, mut request: v1::HoldRequest, publish: watch::Sender<Known>) {
     let (budget, mut backoff) = (WaitBudget::new(request.wait), Backoff::new());
     let ended = loop {
-        let status = match follow(client, &mut request, publish, &mut backoff).await {
+        let status = match follow(client, &mut request, &publish, &mut backoff).await {
             Ok(ending) => break Status::aborted(ending.message),
             Err(status) => status,
         };

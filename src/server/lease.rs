@@ -129,7 +129,9 @@ impl LeaseService for Service {
     async fn release(&self, request: Request<v1::ReleaseRequest>) -> Reply<v1::ReleaseResponse> {
         let (caller, asked) = (Caller::of(&request, Role::User)?, request.get_ref());
         text::check("failure", &asked.failure, LONGEST_REASON)?;
-        let lease = self.0.lease_held_by(&caller, &asked.lease_id, &asked.secret)?;
+        let (machine, id) = (self.0.coordinator.snapshot(), request::lease_id(&asked.lease_id)?);
+        let lease = if asked.job_ended { machine.lease(id) } else { machine.live_lease(id) }?;
+        caller.check_holds(lease, &asked.secret)?;
         let release = if asked.rank_only && lease.request.gang.is_some() {
             let host = self.0.platform.topology.host_bounds.rank(self.0.host_of(&caller).position);
             let failure = (!asked.failure.is_empty()).then(|| asked.failure.as_str().into());

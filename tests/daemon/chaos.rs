@@ -1,7 +1,11 @@
 //! Four daemons and three etcd members, each on a machine of its own, under kills, pauses and partitions.
 //! `TPUD_CHAOS_ROUNDS` makes the run longer.
 
-use std::{collections::BTreeSet, sync::atomic::Ordering::SeqCst, time::Duration};
+use std::{
+    collections::BTreeSet,
+    sync::atomic::Ordering::SeqCst,
+    time::{Duration, Instant},
+};
 
 use futures_util::future::join_all;
 use itertools::Itertools;
@@ -134,10 +138,15 @@ async fn kills_pauses_and_partitions_break_no_promise() {
 
     stop.cancel();
     history.tenures = soon(clients.join_all()).await.concat();
-    daemons[0].until_map("................").await;
-    history.left_over = daemons[0].leases().await;
+    let settled = Instant::now() + PATIENCE;
+    let left_over = async || {
+        let leases = daemons[0].client.list_leases(Default::default()).await.ok()?;
+        (leases.is_empty() || Instant::now() > settled - PATIENCE / 10).then_some(leases)
+    };
+    history.left_over = eventually("the slice has a leader", left_over).await;
     let in_gangs = history.tenures.iter().filter(|tenure| !tenure.lease.gang.is_empty()).count();
     println!("{rounds} faults, {} leases, {in_gangs} of them gangs", history.tenures.len());
-    assert_eq!(history.faults(), BTreeSet::new());
+    assert_eq!(history.faults(), BTreeSet::new(), "{:?}", history.left_over);
+    daemons[0].until_map("................").await;
     assert!(in_gangs > 0);
 }

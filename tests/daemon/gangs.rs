@@ -3,6 +3,7 @@
 use futures_util::future::join_all;
 use itertools::Itertools;
 use nix::sys::signal::Signal;
+use tpud::{api::v1, client::JobEnd};
 
 use crate::support::{slice::*, *};
 
@@ -28,6 +29,19 @@ async fn chosen_hosts_start_together_the_others_exit_and_a_retry_is_another_gang
         }
         daemons[0].until_map("................").await;
     }
+}
+
+#[tokio::test]
+async fn a_rank_that_has_finished_is_not_forgotten_with_the_leader() {
+    let Pod { daemons, .. } = &mut Pod::v4_32().await;
+    let request =
+        v1::HoldRequest { gang: "a".into(), local_job: true, ..chip_ids(&[8, 9, 10, 11, 12, 13, 14, 15]).into() };
+    let [mut first, mut second] = [2, 3].map(|host| daemons[host].client.hold(request.clone()));
+    soon(async { tokio::try_join!(first.granted(), second.granted()) }).await.unwrap();
+    first.finish(JobEnd { is_gone: true, failure: None }).await.unwrap();
+    daemons[0].restart(Signal::SIGKILL).await;
+    second.finish(JobEnd { is_gone: true, failure: None }).await.unwrap();
+    daemons[1].until_map("................").await;
 }
 
 #[tokio::test]

@@ -232,3 +232,15 @@ async fn listings_filter_and_page() {
         [("1".into(), 0), ("4".into(), 0), ("7".into(), 3)]
     );
 }
+
+#[tokio::test]
+async fn a_local_job_that_lives_on_can_give_up_the_chips_of_a_revoked_lease() {
+    let daemon = Daemon::simulate("v4-8").await;
+    let mut guard = daemon.client.hold(v1::HoldRequest { local_job: true, ..chips(1).into() });
+    soon(guard.granted()).await.unwrap();
+    daemon.run("revoke 1 --grace 0").await.ok();
+    while !matches!(soon(guard.next()).await, tpud::client::Update::Ended(_)) {}
+    assert_eq!(daemon.map().await, "~...");
+    guard.finish(tpud::client::JobEnd { is_gone: true, failure: None }).await.unwrap();
+    assert_eq!(daemon.map().await, "....");
+}

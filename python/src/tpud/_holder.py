@@ -54,7 +54,8 @@ class Holder:
         try:
             # A daemon that cannot be told ends the lease by itself.
             with contextlib.suppress(NotFound, Unavailable):
-                if self.lease.id and self.failure is None:
+                # A local job's chips wait for this even after the lease has been lost.
+                if self.lease.id and (self.failure is None or self._request.local_job):
                     _retry.call(lambda: leases.Release(request, _RELEASE_SECONDS, metadata), _RELEASE_SECONDS)
         finally:
             if self._stream is not None:

@@ -23,10 +23,11 @@ impl Step<'_> {
     }
 
     pub(super) fn release(&mut self, id: LeaseId, job_ended: bool) -> Result<()> {
-        let (lease, ending) = (self.machine.live_lease(id)?.clone(), Ending::new(Cause::Released, "released"));
+        let (lease, ending) = (self.machine.lease(id)?.clone(), Ending::new(Cause::Released, "released"));
         match job_ended && lease.request.job.is_some() {
+            true if lease.ending().is_some() => self.vacated(id, None),
             true => self.end_with(&lease, ending, false),
-            false => self.end(&lease, ending),
+            false => self.end(&self.machine.live_lease(id)?.clone(), ending),
         }
         Ok(())
     }

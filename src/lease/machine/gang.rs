@@ -118,7 +118,7 @@ impl Step<'_> {
             (Phase::Active, None) if after.ranks.is_empty() => {
                 self.end(&Arc::new(after), Ending::new(Cause::Released, "released"))
             }
-            (Phase::Active, None) => _ = self.update(after),
+            (Phase::Active, None) => _ = self.save(after),
             (_, None) => self.fail_gang(&Arc::new(after), host, "it left before the start"),
         }
         Ok(())

@@ -686,7 +686,9 @@ class ReleaseRequest(google.protobuf.message.Message):
     secret: builtins.str
     """The owner and admins may leave it out."""
     job_ended: builtins.bool
-    """For a `local_job`: none of its processes is left, so the chips need not wait for the caller to exit."""
+    """For a `local_job`: none of its processes is left, so the chips need not wait for the caller to exit.
+    This may also be said once the lease has been taken away.
+    """
     rank_only: builtins.bool
     """For a gang: release only the rank on the caller's host. The lease ends with its last rank, or its first failure."""
     failure: builtins.str
