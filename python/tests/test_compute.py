@@ -105,3 +105,53 @@ def test_a_restart_ends_a_hosted_lease_and_says_so(daemon):
         daemon.stop()
         daemon.start()
         np.asarray(array)
+
+
+def test_a_program_of_each_type_is_checked_against_its_parameters(lease):
+    for dtype in _DTYPES.values():
+        with jax.enable_x64(True):
+            text = jax.jit(lambda x: x).lower(np.zeros(2, dtype)).as_text()
+        lease.compile(text, [np.zeros(2, dtype)])
+        with pytest.raises(tpud.InvalidRequest, match="the program takes"):
+            lease.compile(text, [np.zeros(3, dtype)])
+
+
+def test_jit_follows_jaxs_settings_and_static_arguments(lease):
+    def draw(seed):
+        return jax.random.uniform(jax.random.key(seed))
+
+    remote = lease.jit(draw)
+    for setting in [True, False]:
+        with jax.threefry_partitionable(setting):
+            assert float(remote(1)) == float(jax.jit(draw)(1))
+    assert float(lease.jit(lambda *x, n: x[0] + x[1] * len(n), static_argnames="n")(1.0, 2.0, n="ab")) == 5
+    assert float(lease.jit(lambda x, n: x * len(n), static_argnums=-1)(2.0, "abc")) == 6
+    with pytest.raises(tpud.Unsupported):
+        lease.jit(jnp.linalg.inv)(np.eye(2, dtype=np.float32))
+
+
+def test_donated_state_may_fill_most_of_the_memory_limit(serve, tmp_path):
+    (tmp_path / "config").write_text("limits.hosted_mib_per_chip = 16")
+    with serve(*CPU_PLUGIN, "--config", tmp_path / "config").client.acquire(1, hosted=True) as lease:
+        state = lease.put(np.zeros(3 << 20, np.float32))
+        step = lease.jit(lambda x: (x.sum(), x + 1), donate_argnums=0)
+        for _ in range(3):
+            _, state = step(state)
+        assert np.asarray(state)[0] == 3
+        assert lease.resources().memory_used_bytes > 12 << 20
+        with pytest.raises(tpud.Exhausted):
+            lease.jit(lambda x: x + 1)(state)
+
+
+def test_the_results_of_an_interrupted_step_are_freed(lease, monkeypatch):
+    stub = lease._context.stub
+    execute = stub.Execute
+
+    def interrupted(*arguments, **options):
+        assert execute(*arguments, **options).results
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(stub, "Execute", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        lease.jit(lambda x: x + 1)(1.0)
+    assert count(lease, "buffer") == 0

@@ -9,7 +9,7 @@ use super::{
     output,
     progress::{self, Progress},
     render,
-    session::Session,
+    session::{Options, Session},
 };
 use crate::{
     api::v1,
@@ -44,7 +44,17 @@ pub struct Arguments {
     request_id: Option<String>,
 }
 
-pub async fn run(session: &Session, arguments: Arguments) -> anyhow::Result<ExitCode> {
+pub fn run(options: Options, arguments: Arguments) -> anyhow::Result<ExitCode> {
+    let is_for_a_shell = arguments.env;
+    let outcome = options.run(async |session| acquire(session, arguments).await);
+    if is_for_a_shell && outcome.is_err() {
+        // `eval` of nothing succeeds, and the script would go on to open every chip.
+        output::print("false;")?;
+    }
+    outcome
+}
+
+async fn acquire(session: &Session, arguments: Arguments) -> anyhow::Result<ExitCode> {
     let request = v1::AcquireRequest {
         ttl: duration(arguments.ttl),
         wait: duration(arguments.wait.map(|span| span.unwrap_or(FOR_EVER))),
@@ -72,7 +82,11 @@ fn for_a_shell(reply: &v1::AcquireResponse) -> String {
     let export = |(name, value): (&str, &String)| {
         format!("export {name}={};\n", shlex::try_quote(&text::printable(value)).expect("NUL is not printable"))
     };
-    variables.chain([("TPUD_LEASE", &lease.id), ("TPUD_SECRET", &reply.secret)]).map(export).collect()
+    let fence = lease.fence.to_string();
+    variables
+        .chain([("TPUD_LEASE", &lease.id), ("TPUD_FENCE", &fence), ("TPUD_SECRET", &reply.secret)])
+        .map(export)
+        .collect()
 }
 
 fn scope(lease: &v1::Lease) -> String {

@@ -99,7 +99,7 @@ pub fn main() -> ExitCode {
         Command::Platforms(arguments) => options.run(async |session| platforms::run(session, arguments).await),
         Command::Leases(arguments) => options.run(async |session| leases::run(session, arguments).await),
         Command::Fit(demand) => options.run(async |session| fit::run(session, demand).await),
-        Command::Acquire(arguments) => options.run(async |session| acquire::run(session, arguments).await),
+        Command::Acquire(arguments) => acquire::run(options, arguments),
         Command::Renew(held) => options.run(async |session| renew::run(session, held).await),
         Command::Release(held) => options.run(async |session| release::run(session, held).await),
         Command::Revoke(arguments) => options.run(async |session| revoke::run(session, arguments).await),

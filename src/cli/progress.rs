@@ -56,6 +56,7 @@ impl<'a> Progress<'a> {
         }
         if std::mem::replace(&mut self.queue_position, lease.queue_position) != lease.queue_position {
             output::note(&match lease.queue_position {
+                0 if lease.chips.is_empty() => "the gang is gathering on other hosts".to_owned(),
                 0 => format!("got {}", render::place(&lease.chips)),
                 place => format!(
                     "waiting for {}, number {place} in the queue{}",

@@ -9,7 +9,6 @@ use std::{
 };
 
 use anyhow::bail;
-use futures_util::future::OptionFuture;
 use nix::sys::signal::Signal;
 use tonic::{Code, Status};
 
@@ -99,8 +98,18 @@ async fn keep(options: &Options, arguments: &Arguments, front: &Front) -> anyhow
     // Unless the job is gone, its chips drain until this process exits. A daemon that is away finds out by itself when
     // that happens, but not that a gang must be ended.
     let end = JobEnd { is_gone: !job.has_processes(), failure: (!status.success()).then(|| status.to_string()) };
-    let must_tell = !progress.is_disconnected || (arguments.gang.is_some() && end.failure.is_some());
-    tokio::join!(OptionFuture::from(must_tell.then(|| progress::let_go(guard.finish(end)))), clear_up(&mut job, grace));
+    let (fails_its_gang, is_connected) = (arguments.gang.is_some() && end.failure.is_some(), !progress.is_disconnected);
+    let tell = async {
+        if fails_its_gang {
+            // The client keeps trying for as long as a restart may take.
+            if guard.finish(end).await.is_err() {
+                output::note("could not tell the daemon of this failure, so the gang's other ranks may run on");
+            }
+        } else if is_connected {
+            progress::let_go(guard.finish(end)).await;
+        }
+    };
+    tokio::join!(tell, clear_up(&mut job, grace));
     Ok(status)
 }
 
@@ -156,7 +165,8 @@ impl Arguments {
 
     /// The program, with the script that it runs. Other arguments may be secrets.
     fn default_name(&self) -> String {
-        let script = self.command.get(1).filter(|argument| Path::new(argument).is_file());
+        let script = self.command[1..].iter().find(|argument| !argument.as_encoded_bytes().starts_with(b"-"));
+        let script = script.filter(|argument| Path::new(argument).is_file());
         let names = self.command[..1].iter().chain(script).filter_map(|path| Path::new(path).file_name());
         let name = text::printable(&names.map(|name| name.to_string_lossy()).collect::<Vec<_>>().join(" "));
         name.char_indices().take_while(|(at, c)| at + c.len_utf8() <= LONGEST_NAME).map(|(_, c)| c).collect()

@@ -44,7 +44,7 @@ impl Service {
                 let (name, address) = (&other.machine_name, other.address);
                 outcome = Err(error!(
                     ALREADY_EXISTS,
-                    "{machine_name} is refused: {name} at {address} is {host_name} already"
+                    "the daemon on {machine_name} is refused: the one at {address}, on {name}, is {host_name} already"
                 ));
                 return;
             }

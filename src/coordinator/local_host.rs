@@ -21,7 +21,10 @@ impl Hosts for LocalHost {
     fn look(&mut self, machine: &Machine, before_grant: bool) -> Vec<Event> {
         let first = self.platform.topology.local_host().slots.start;
         // Before the stored state is known any chip may be leased, so none is opened to see whether it is busy.
-        let changes = self.watch.look(|index| !machine.is_restored() || machine.is_in_use(first + index), before_grant);
+        let changes = match machine.is_restored() {
+            true => self.watch.look(|index| machine.is_in_use(first + index), before_grant),
+            false => self.watch.changes(),
+        };
         changes.into_iter().map(|(index, observation)| Event::Observed { chip: first + index, observation }).collect()
     }
 

@@ -22,7 +22,14 @@ use crate::secret;
 #[derive(Clone, Debug)]
 pub struct NewUser {
     pub name: String,
+    /// `None` leaves a known user's role as it is, and makes a new one a user.
+    pub role: Option<Role>,
+}
+
+pub struct Handout {
     pub role: Role,
+    /// `None` if the user keeps the one that they have.
+    pub folder: Option<PathBuf>,
 }
 
 impl FromStr for NewUser {
@@ -30,20 +37,20 @@ impl FromStr for NewUser {
 
     /// `alice`, or `alice:admin`.
     fn from_str(written: &str) -> Result<Self, String> {
-        let (name, role) = written.split_once([':', '=']).unwrap_or((written, "user"));
+        let (name, role) = written.split_once([':', '=']).map_or((written, None), |(name, role)| (name, Some(role)));
         let name = name.trim();
         // It becomes a folder's name, and X.509 allows a common name 64 characters.
         let is_plain = name.chars().all(|c| c.is_alphanumeric() || "._-@".contains(c));
         if !is_plain || name.len() > 64 || !name.starts_with(|c: char| c.is_alphanumeric() || c == '_') {
             return Err("a name is up to 64 letters, digits and ._-@, and starts with a letter or digit".to_owned());
         }
-        Ok(Self { name: name.to_owned(), role: role.parse()? })
+        Ok(Self { name: name.to_owned(), role: role.map(str::parse).transpose()? })
     }
 }
 
-/// Makes whatever the folder lacks. Naming `hosts` replaces the server's certificate, and naming a known user
-/// replaces that user's token and certificate. Returns the folder made for each user.
-pub fn issue(folder: &Path, hosts: &[String], users: &[NewUser]) -> anyhow::Result<Vec<PathBuf>> {
+/// Makes whatever the folder lacks. Naming `hosts` replaces the server's certificate. Known users keep their tokens
+/// and certificates unless told to `replace` them.
+pub fn issue(folder: &Path, hosts: &[String], users: &[NewUser], replace: bool) -> anyhow::Result<Vec<Handout>> {
     private_folder(folder)?;
     if !fs::exists(folder.join(AUTHORITY))? {
         let (mut params, key) = (named("tpud authority", Vec::new())?, KeyPair::generate()?);
@@ -83,6 +90,13 @@ pub fn issue(folder: &Path, hosts: &[String], users: &[NewUser]) -> anyhow::Resu
         if fs::exists(folder.join(USERS))? { read(USERS)?.parse()? } else { DocumentMut::new() };
     let mut handouts = Vec::new();
     for NewUser { name, role } in users {
+        let known: Option<Role> = listing.get(name).and_then(|user| user.get("role")?.as_str()?.parse().ok());
+        let role = role.or(known).unwrap_or(Role::User);
+        if known.is_some() && !replace {
+            listing[name]["role"] = value(role.name());
+            handouts.push(Handout { role, folder: None });
+            continue;
+        }
         let (certificate, key) = sign(named(name, Vec::new())?, ExtendedKeyUsagePurpose::ClientAuth)?;
         let (token, handout) = (secret::generate(), folder.join("users").join(name));
         private_folder(&handout)?;
@@ -96,7 +110,7 @@ pub fn issue(folder: &Path, hosts: &[String], users: &[NewUser]) -> anyhow::Resu
             ("certificate_sha256", Digest::of(certificate.der()).hex()),
         ];
         listing[name] = entry.into_iter().map(|(key, text)| (key, value(text))).collect::<Table>().into();
-        handouts.push(handout);
+        handouts.push(Handout { role, folder: Some(handout) });
     }
     write(folder, USERS, &listing.to_string())?;
     Ok(handouts)

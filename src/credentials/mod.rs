@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, bail};
-pub use issue::{NewUser, issue};
+pub use issue::{Handout, NewUser, issue};
 use serde::Deserialize;
 use tokio_rustls::rustls::{
     RootCertStore, ServerConfig,

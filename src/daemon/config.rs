@@ -107,7 +107,7 @@ pub struct Config {
     #[arg(long, env = "TPUD_LOG_FORMAT", value_name = "FORMAT", ignore_case = true, help_heading = "Serving")]
     pub log_format: Option<LogFormat>,
 
-    /// Where leases are kept [default: /var/lib/tpud for root, otherwise ~/.local/state/tpud]
+    /// Where leases are kept [default: $XDG_STATE_HOME/tpud, else /var/lib/tpud for root, else ~/.local/state/tpud]
     #[arg(long, env = "TPUD_STATE_DIR", value_name = "DIR", help_heading = "Leasing")]
     state_dir: Option<PathBuf>,
 

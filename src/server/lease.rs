@@ -43,14 +43,11 @@ impl Shared {
     /// `only` is the host of a gang's rank, which is shown its own part.
     fn hold_response(&self, standing: &Standing, split: Split, only: Option<&Host>) -> Result<v1::HoldResponse> {
         let (Standing { lease, queue_position, ending }, platform) = (standing, &self.platform);
-        if only.is_some_and(|host| !lease.is_waiting() && !lease.has_chip_among(&host.slots)) {
-            let hosts = lease
-                .chips
-                .iter()
-                .map(|&slot| platform.topology.chip_in(slot).host_id as i64)
-                .sorted_unstable()
-                .dedup();
-            fail!(ALREADY_EXISTS, "the gang runs on hosts {}, so this one is not needed", text::ranges(hosts));
+        // Not before the grant: if the gang fails to start, no host may take that for success.
+        if only.is_some_and(|host| lease.fence > 0 && !lease.has_chip_among(&host.slots)) {
+            let hosts = lease.chips.iter().map(|&slot| platform.topology.chip_in(slot).host_id as i64);
+            let hosts = text::ranges(hosts.sorted_unstable().dedup());
+            fail!(ALREADY_EXISTS, "the gang runs elsewhere (host {hosts}), so this one is not needed");
         }
         let mut view = match ending {
             None => view::held(platform, lease, split, *queue_position, self.coordinator.time()),

@@ -216,7 +216,11 @@ async fn sighup_reloads_credentials_and_cuts_off_those_withdrawn() {
     watch(&old_ursula).await.unwrap();
 
     fs::write(&users, format!("# keep me\n{listed}")).unwrap();
-    finish(tpud(["credentials", "--user", "ursula,nora"]).arg(daemon.launch.path("credentials"))).await.ok();
+    let issue = async |arguments: &str| {
+        finish(tpud(["credentials"]).arg(daemon.launch.path("credentials")).args(arguments.split(' '))).await.ok()
+    };
+    assert_says(&issue("--user rita,nora").await, "rita (reader) keeps the same credentials");
+    assert_says(&issue("--user ursula,ada --replace").await, "Give ada (admin)");
     assert_says(&fs::read_to_string(&users).unwrap(), "# keep me");
     daemon.process.signal(Signal::SIGHUP);
     daemon.process.logs("credentials reloaded").await;

@@ -168,6 +168,8 @@ async fn bad_input_is_refused_before_the_plugin_sees_it_and_harms_nobody() {
     {
         assert_refused(session.compile(program, vec![]).await, Code::InvalidArgument, saying);
     }
+    let mistaken = vec![pair(), array(ElementType::S32, &[2])];
+    assert_refused(session.compile(ADD, mistaken).await, Code::InvalidArgument, "takes (f32[2], f32[2]), but");
     // No field of Compile sets the compile options, which kill the plugin when they are empty.
     let add = session.compile(ADD, vec![pair(); 2]).await.unwrap();
     let (integers, elsewhere) =

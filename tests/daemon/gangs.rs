@@ -53,6 +53,31 @@ async fn a_host_that_was_not_chosen_may_come_after_the_gang_has_finished() {
 }
 
 #[tokio::test]
+async fn latecomers_start_no_second_copy_after_a_change_of_leader_and_another_request_is_not_taken_for_late() {
+    let Pod { daemons, .. } = &mut Pod::v4_32().await;
+    let mut running =
+        join_all(daemons[..2].iter().map(|daemon| daemon.job("--gang a --chips 8 --barrier 1h", ""))).await;
+    daemons[0].restart(Signal::SIGTERM).await;
+    assert_eq!(daemons[2].run("run --gang a --chips 8 -- echo ran").await.ok(), "");
+    join_all(running.iter_mut().map(Running::finish)).await;
+    daemons[0].until_map("................").await;
+    assert_eq!(daemons[3].run("run --gang a --chip-ids 12-15 -- echo ran").await.ok(), "ran\n");
+    assert_eq!(daemons[3].run("run --gang a --chips 8 -- echo ran").await.ok(), "");
+}
+
+#[tokio::test]
+async fn a_host_that_was_not_chosen_fails_too_if_the_gang_never_starts() {
+    let Pod { daemons, .. } = &Pod::v4_32().await;
+    let finished = daemons[3].run("run --gang a --chip-ids 0-7 --barrier 0.2 -- true").await;
+    assert_says(&finished.failure(), "not joined within 200ms by host-0, host-1");
+
+    let alone = Running::start(&mut daemons[3].command("run --gang a --chip-ids 0-7 --barrier 1h -- true"));
+    daemons[0].until_map("########........").await;
+    alone.signal(Signal::SIGINT);
+    daemons[0].until_map("................").await;
+}
+
+#[tokio::test]
 async fn the_barrier_names_who_is_missing_and_nothing_starts() {
     let Pod { daemons, .. } = &Pod::v4_32().await;
     let mut first = Running::start(&mut daemons[0].command("run --gang a --chips 16 --barrier 1h -- echo ran"));

@@ -253,4 +253,8 @@ async fn acquire_env_is_safe_to_eval_and_says_when_it_expires() {
     let finished = finish(&mut shell(&script)).await;
     assert_says(&finished.stderr, "expires in 2h");
     assert_eq!(finished.ok(), "0,1\nReleased lease 1.\n");
+
+    daemon.acquire(chips(4)).await;
+    let script = format!("eval \"$({tpud} acquire --chips 1 --env)\" && echo went on");
+    assert_says(&finish(&mut shell(&script)).await.failure(), "no room");
 }

@@ -52,8 +52,8 @@ class Holder:
         request = ReleaseRequest(lease_id=self.lease.id, secret=self.secret, job_ended=True)
         leases, metadata = self._connection.leases, self._connection.metadata
         try:
-            # A daemon that cannot be told ends the lease by itself.
-            with contextlib.suppress(NotFound, Unavailable):
+            # A daemon that cannot be told ends the lease by itself. A closed channel raises ValueError.
+            with contextlib.suppress(NotFound, Unavailable, ValueError):
                 # A local job's chips wait for this even after the lease has been lost.
                 if self.lease.id and (self.failure is None or self._request.local_job):
                     _retry.call(lambda: leases.Release(request, _RELEASE_SECONDS, metadata), _RELEASE_SECONDS)

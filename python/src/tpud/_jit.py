@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,17 @@ import numpy as np
 from tpud._context import Context
 from tpud._errors import InvalidRequest
 from tpud.arrays import Abstract, Array, Executable
+
+# Those that change what a function is traced to.
+_settings = operator.attrgetter(
+    "jax_enable_x64",
+    "jax_default_matmul_precision",
+    "jax_default_prng_impl",
+    "jax_threefry_partitionable",
+    "jax_random_seed_offset",
+    "jax_numpy_dtype_promotion",
+    "jax_numpy_rank_promotion",
+)
 
 
 class _Compiled(NamedTuple):
@@ -62,9 +74,10 @@ class Jitted:
         numbers = [static_argnums] if isinstance(static_argnums, int) else list(static_argnums)
         names = [static_argnames] if isinstance(static_argnames, str) else list(static_argnames)
         # An argument is static whether it is passed by position or by name.
-        parameters = list(inspect.signature(function).parameters) if numbers or names else []
+        declared = inspect.signature(function).parameters.values() if numbers or names else ()
+        parameters = [it.name for it in declared if it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD)]
         self._static_numbers = {*numbers, *(parameters.index(name) for name in names if name in parameters)}
-        self._static_names = {*names, *(parameters[number] for number in numbers if number < len(parameters))}
+        self._static_names = {*names, *(name for number, name in enumerate(parameters) if number in numbers)}
         self._jitted = jax.jit(
             function,
             keep_unused=True,
@@ -75,7 +88,8 @@ class Jitted:
         self._compiled: dict[Hashable, _Compiled] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        static_args = {number: args[number] for number in self._static_numbers if number < len(args)}
+        count = len(args)
+        static_args = {number % count: args[number] for number in self._static_numbers if -count <= number < count}
         static_kwargs = {name: kwargs.pop(name) for name in self._static_names if name in kwargs}
         traced_args = [None if number in static_args else value for number, value in enumerate(args)]
         leaves, structure = jax.tree.flatten((traced_args, kwargs))
@@ -84,12 +98,13 @@ class Jitted:
 
         # With their types, since 1, 1.0 and True are equal.
         statics = tuple((place, type(value), value) for place, value in (*static_args.items(), *static_kwargs.items()))
-        compiled = self._compiled.get((structure, abstracts, statics))
+        key = structure, abstracts, statics, _settings(jax.config)
+        compiled = self._compiled.get(key)
         if compiled is None:
             stand_ins, named = structure.unflatten(map(_stand_in, abstracts))
             positional = [static_args.get(number, stand_in) for number, stand_in in enumerate(stand_ins)]
             compiled = self._compile(self._jitted.trace(*positional, **named, **static_kwargs), abstracts)
-            self._compiled[structure, abstracts, statics] = compiled
+            self._compiled[key] = compiled
 
         results = compiled.executable(*(value for value, _ in prepared), ordinal=self._ordinal)
         for result, abstract in zip(results, compiled.results, strict=True):

@@ -193,7 +193,13 @@ class Executable:
             request.arguments.add(handle=handle)
 
         request.delete.extend(context.take_dropped())
-        reply = context.call(context.stub.Execute, request)
+        try:
+            reply = context.call(context.stub.Execute, request)
+        except BaseException:
+            # After Ctrl-C or an outage the call may have run, or may not have arrived.
+            for handle in (request.request_id, *request.delete):
+                context.drop(handle)
+            raise
         for handle in reply.donated:
             on_device[handle]._handle = ""
         return [Array(context, buffer, stored) for buffer, stored in zip(reply.results, itertools.cycle(self.results))]

@@ -9,6 +9,7 @@ use super::{
     api::{Api, call},
     buffer::Buffer,
     client::Client,
+    signature::Signature,
     sys::{self, Handle},
 };
 use crate::{backend::library::borrow_array, error::Result, wire::v1::ArrayType};
@@ -64,6 +65,7 @@ pub struct Executable {
     client: Arc<Client>,
     executable: Handle,
     results: Vec<ArrayType>,
+    signature: Option<Signature>,
 }
 
 // SAFETY: PJRT executables are thread-safe.
@@ -94,13 +96,16 @@ impl Executable {
         let api = client.api;
         // SAFETY: the program and options outlive the call, which only reads them.
         let loaded_executable = unsafe { api.call(arguments) }?.executable;
-        let mut this = Self { client: client.clone(), executable: loaded_executable, results: Vec::new() };
+        let mut this =
+            Self { client: client.clone(), executable: loaded_executable, results: Vec::new(), signature: None };
 
         // SAFETY: the loaded executable is live.
         let executable =
             unsafe { call!(api, PJRT_LoadedExecutable_GetExecutable_Args { loaded_executable }) }?.executable;
         // SAFETY: the executable is live.
         let results = unsafe { result_types(api, executable) };
+        // SAFETY: the executable is live.
+        this.signature = unsafe { Signature::of(api, executable) };
         // SAFETY: the executable is ours, and is not used again.
         unsafe { call!(api, PJRT_Executable_Destroy_Args { executable }) }?;
         this.results = results?;
@@ -109,6 +114,16 @@ impl Executable {
 
     pub fn results(&self) -> &[ArrayType] {
         &self.results
+    }
+
+    /// `None` if the library does not say.
+    pub fn parameters(&self) -> Option<&[ArrayType]> {
+        Some(&self.signature.as_ref()?.parameters)
+    }
+
+    /// The parameter whose memory a result takes over, if that is known.
+    pub fn donor_of(&self, result: usize) -> Option<usize> {
+        self.signature.as_ref()?.donors.get(&result).copied()
     }
 
     /// Runs on the local device `ordinal` or, without one, on those that it was compiled for, and waits for the end.

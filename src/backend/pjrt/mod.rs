@@ -4,6 +4,7 @@ mod api;
 mod buffer;
 mod client;
 mod executable;
+mod signature;
 mod staging;
 mod survey;
 mod sys;

@@ -169,6 +169,9 @@ structs! {
         executable: Handle,
     }
     PJRT_Executable_Destroy_Args = PJRT_Executable_Destroy @ 40 { executable: Handle }
+    PJRT_Executable_OptimizedProgram_Args = PJRT_Executable_OptimizedProgram @ 48 {
+        executable: Handle, program: *mut PJRT_Program,
+    }
     PJRT_Executable_OutputElementTypes_Args = PJRT_Executable_OutputElementTypes @ 90 {
         executable: Handle, output_types: *const c_int, num_output_types: usize,
     }

@@ -81,7 +81,8 @@ pub(super) fn chips(report: &mut Report, chips: &[v1::ChipStatus]) {
     match chips.iter().find(|chip| chip.unverified) {
         Some(chip) => {
             let ids = text::ranges(chips.iter().filter(|chip| chip.unverified).map(v1::ChipStatus::id));
-            let remedy = "run the daemon from its systemd unit, or as root";
+            let remedy =
+                "give the daemon CAP_DAC_READ_SEARCH, CAP_SYS_PTRACE and the host's /proc, as its systemd unit does";
             report.add(Verdict::Note, "holders", format!("chips {ids} are unverified: {}", chip.reason), remedy);
         }
         None if report.0.len() == before => report.ok("holders", "no chip is open without a lease"),

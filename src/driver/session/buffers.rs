@@ -1,6 +1,9 @@
 //! A lease's buffers, and their way to and from the daemon.
 
-use std::{io, sync::atomic::Ordering};
+use std::{
+    io,
+    sync::{Arc, atomic::Ordering},
+};
 
 use prost::{
     Message,
@@ -27,7 +30,8 @@ pub(super) struct Stored {
     pub buffer: Buffer,
     pub array: v1::ArrayType,
     pub ordinal: i32,
-    pub _charge: Permit,
+    /// A result that takes over this buffer's memory takes this over too.
+    pub charge: Arc<Permit>,
 }
 
 impl Resource for Stored {
@@ -50,7 +54,7 @@ impl Session {
         })
     }
 
-    pub(super) fn buffer(&self, handle: &str) -> Result<std::sync::Arc<Stored>> {
+    pub(super) fn buffer(&self, handle: &str) -> Result<Arc<Stored>> {
         self.resources.lookup(&self.container, handle).map_err(|_| {
             error!(NOT_FOUND, "this lease has no buffer {}; it may have been deleted or donated", text::quoted(handle))
         })
@@ -72,7 +76,7 @@ impl Session {
                 Staging::new(bytes)?,
             ))
         };
-        let (array, client, device, _charge, mut data) = match prepare() {
+        let (array, client, device, charge, mut data) = match prepare() {
             Ok(prepared) => prepared,
             Err(error) => return Ok(Err(error)),
         };
@@ -83,7 +87,7 @@ impl Session {
             ..ADOPTED_FROM_BYTES => Buffer::copied(client, device, array, &data),
             _ => Buffer::adopting(client, device, array, data),
         };
-        let stored = buffer.map(|buffer| Stored { buffer, array: array.clone(), ordinal: request.ordinal, _charge });
+        let stored = buffer.map(|buffer| Stored { buffer, array: array.clone(), ordinal: request.ordinal, charge });
         Ok(stored
             .and_then(|stored| self.store(stored, None))
             .map(|buffer| v1::PutBufferResponse { buffer: Some(buffer) }))
@@ -91,7 +95,7 @@ impl Session {
 
     /// Sends all but the closing frame. The outer error is the lane's.
     pub fn get_buffer(&self, request: &v1::GetBufferRequest, lane: &mut FarEnd) -> io::Result<Result<()>> {
-        let read = |stored: std::sync::Arc<Stored>| {
+        let read = |stored: Arc<Stored>| {
             let mut data = Staging::new(stored.array.byte_size()?)?;
             stored.buffer.read_into(stored.array.dims.len(), &mut data).map(|()| (stored.array.clone(), data))
         };

@@ -2,15 +2,11 @@
 
 mod buffers;
 mod programs;
+mod replies;
 
 use std::sync::{Arc, atomic::AtomicU64};
 
-use parking_lot::Mutex;
-
-use self::{
-    buffers::Stored,
-    programs::{Program, Replies},
-};
+use self::{buffers::Stored, programs::Program, replies::Replies};
 use crate::{
     backend::{self, Client, NodeContext, Source},
     error::{Result, error, fail},
@@ -48,7 +44,7 @@ pub struct Session {
     client: Option<Arc<Client>>,
     memory: Arc<Quota>,
     last_serial: AtomicU64,
-    replies: Mutex<Replies>,
+    replies: Replies,
 }
 
 impl Session {
@@ -73,7 +69,7 @@ impl Session {
             client: backend.client(),
             memory: Quota::new(0),
             last_serial: AtomicU64::new(0),
-            replies: Mutex::default(),
+            replies: Replies::default(),
             device_count: leased,
             simulated: matches!(source, Source::Simulator { .. }),
         };
@@ -96,8 +92,8 @@ impl Session {
         self.client.as_ref().ok_or_else(|| error!(UNIMPLEMENTED, "this library cannot run programs; one with PJRT can"))
     }
 
-    fn charge(&self, bytes: usize) -> Result<Permit> {
-        self.memory.take(&self.container, bytes.saturating_add(OVERHEAD_BYTES)).ok_or_else(|| {
+    fn charge(&self, bytes: usize) -> Result<Arc<Permit>> {
+        self.memory.take(&self.container, bytes.saturating_add(OVERHEAD_BYTES)).map(Arc::new).ok_or_else(|| {
             let [wanted, used, limit] =
                 [bytes, self.memory.used(&self.container), self.memory.limit].map(|it| it.div_ceil(1 << 20));
             error!(
@@ -110,11 +106,20 @@ impl Session {
 
     pub fn delete(&self, handles: &[String]) -> v1::DeleteResourcesResponse {
         let (resources, container) = (&self.resources, &self.container);
-        let delete = |handle| {
+        let delete = |handle: &str| {
             resources.delete::<Stored>(container, handle).or_else(|_| resources.delete::<Program>(container, handle))
         };
+        let (mut deleted, mut orphans) = (0, Vec::new());
+        for handle in handles {
+            if delete(handle).is_ok() {
+                deleted += 1;
+            } else if let Some(reply) = self.replies.find(handle) {
+                reply.disown();
+                orphans.extend(reply.orphans());
+            }
+        }
         v1::DeleteResourcesResponse {
-            deleted: Some(handles.iter().filter(|handle| delete(handle).is_ok()).count() as i32),
+            deleted: Some(deleted + orphans.iter().filter(|it| delete(it).is_ok()).count() as i32),
         }
     }
 

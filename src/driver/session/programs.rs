@@ -1,10 +1,6 @@
 //! A lease's programs. All that a caller says is checked here, before the library sees it.
 
-use std::{
-    collections::VecDeque,
-    io,
-    sync::{Arc, OnceLock},
-};
+use std::{io, sync::Arc};
 
 use aws_lc_rs::digest::{SHA256, digest};
 use itertools::{Either, Itertools};
@@ -26,16 +22,12 @@ use crate::{
 
 const DEFAULT_INLINE_BYTES: u32 = 1024;
 const MOST_INLINE_BYTES: usize = 1 << 20;
-const REMEMBERED_REPLIES: usize = 16;
-
-/// By request id, oldest first. One that is not yet set is still running.
-pub(super) type Replies = VecDeque<(String, Arc<OnceLock<Result<v1::ExecuteResponse>>>)>;
 
 pub(super) struct Program {
     executable: Executable,
     parameters: Vec<v1::ArrayType>,
     replica_ordinals: Vec<i32>,
-    _charge: Permit,
+    _charge: Arc<Permit>,
 }
 
 impl Resource for Program {
@@ -50,6 +42,15 @@ impl Resource for Program {
 /// What a message is about, before the message.
 fn about(what: impl std::fmt::Display) -> impl FnOnce(Error) -> Error {
     move |error| Error { message: format!("{what}: {}", error.message), ..error }
+}
+
+/// What plugins call a program that they cannot parse, and one that needs code from its client's process.
+fn in_our_terms(error: Error) -> Error {
+    match error.code {
+        Code::UNKNOWN => Error { code: Code::INVALID_ARGUMENT, ..error },
+        Code::NOT_FOUND => Error { code: Code::UNIMPLEMENTED, ..error },
+        _ => error,
+    }
 }
 
 impl Session {
@@ -82,12 +83,11 @@ impl Session {
         let devices: Vec<_> =
             request.replica_ordinals.iter().map(|&it| self.device(it).map(|it| it.in_library)).try_collect()?;
         let _charge = self.charge(request.program.len())?;
-        let executable =
-            Executable::compile(self.client()?, &request.program, &devices).map_err(|error| match error.code {
-                // What plugins call a program that they cannot parse.
-                Code::UNKNOWN => Error { code: Code::INVALID_ARGUMENT, ..error },
-                _ => error,
-            })?;
+        let executable = Executable::compile(self.client()?, &request.program, &devices).map_err(in_our_terms)?;
+        if let Some(taken) = executable.parameters().filter(|&taken| taken != request.parameters) {
+            let [taken, given] = [taken, &request.parameters].map(|arrays| arrays.iter().join(", "));
+            fail!(INVALID_ARGUMENT, "the program takes ({taken}), but parameters has ({given})");
+        }
         for (number, result) in executable.results().iter().enumerate() {
             result.byte_size().map_err(about(format_args!("result {number}")))?;
         }
@@ -96,30 +96,14 @@ impl Session {
     }
 
     pub fn execute(&self, request: &v1::ExecuteRequest, lane: &mut FarEnd) -> io::Result<()> {
-        let reply = self.reply_for(&request.request_id);
-        let outcome = reply.get_or_init(|| self.run(request));
+        let reply = self.replies.find_or_begin(&request.request_id);
+        let outcome = reply.outcome.get_or_init(|| self.run(request));
         let sent = lane.answer(outcome.as_ref().map(Message::encode_to_vec).map_err(Error::clone));
         if sent.is_err() && request.request_id.is_empty() {
-            // Nobody can ever learn these handles.
-            self.delete(&outcome.iter().flat_map(|it| &it.results).map(|it| it.handle.clone()).collect_vec());
+            reply.disown();
         }
+        self.delete(&reply.orphans());
         sent
-    }
-
-    fn reply_for(&self, request_id: &str) -> Arc<OnceLock<Result<v1::ExecuteResponse>>> {
-        if request_id.is_empty() {
-            return Arc::default();
-        }
-        let mut replies = self.replies.lock();
-        if let Some((_, earlier)) = replies.iter().find(|(id, _)| id == request_id) {
-            return earlier.clone();
-        }
-        if replies.len() == REMEMBERED_REPLIES {
-            replies.pop_front();
-        }
-        let reply = Arc::<OnceLock<_>>::default();
-        replies.push_back((request_id.to_owned(), reply.clone()));
-        reply
     }
 
     fn run(&self, request: &v1::ExecuteRequest) -> Result<v1::ExecuteResponse> {
@@ -145,8 +129,15 @@ impl Session {
                 self.argument(given, parameter, ordinal).map_err(about(format_args!("argument {number}")))
             });
         let arguments: Vec<_> = arguments.try_collect()?;
-        let expected = ordinals.iter().cartesian_product(program.executable.results());
-        let charges: Vec<_> = expected.clone().map(|(_, array)| self.charge(array.byte_size()?)).try_collect()?;
+        let expected = ordinals.iter().enumerate().cartesian_product(program.executable.results().iter().enumerate());
+        let charges = expected.clone().map(|((replica, _), (number, array))| {
+            let donor = program.executable.donor_of(number).and_then(|it| arguments.get(replica * each + it));
+            match donor {
+                Some(Either::Left(donor)) => Ok(Either::Left(donor)),
+                _ => self.charge(array.byte_size()?).map(Either::Right),
+            }
+        });
+        let charges: Vec<_> = charges.try_collect()?;
 
         let buffers =
             arguments.iter().map(|it| it.as_ref().either(|stored| &stored.buffer, |inline| inline)).collect_vec();
@@ -160,13 +151,19 @@ impl Session {
         self.delete(&donated);
 
         let (small, mut room) = (request.inline_bytes.unwrap_or(DEFAULT_INLINE_BYTES) as usize, MOST_INLINE_BYTES);
-        let results = itertools::izip!(outputs?, expected, charges).map(|(buffer, (&ordinal, array), _charge)| {
-            let mut data =
-                Some(array.byte_size()?).filter(|&bytes| bytes <= small.min(room)).map(|bytes| vec![0; bytes]);
-            room -= data.as_ref().map_or(0, Vec::len);
-            data.iter_mut().try_for_each(|data| buffer.read_into(array.dims.len(), data))?;
-            Ok((Stored { buffer, array: array.clone(), ordinal, _charge }, data))
-        });
+        let results =
+            itertools::izip!(outputs?, expected, charges).map(|(buffer, ((_, &ordinal), (_, array)), charge)| {
+                let charge = match charge {
+                    Either::Left(donor) if donor.buffer.is_donated() => donor.charge.clone(),
+                    Either::Left(_) => self.charge(array.byte_size()?)?,
+                    Either::Right(charge) => charge,
+                };
+                let mut data =
+                    Some(array.byte_size()?).filter(|&bytes| bytes <= small.min(room)).map(|bytes| vec![0; bytes]);
+                room -= data.as_ref().map_or(0, Vec::len);
+                data.iter_mut().try_for_each(|data| buffer.read_into(array.dims.len(), data))?;
+                Ok((Stored { buffer, array: array.clone(), ordinal, charge }, data))
+            });
         let results = results.collect::<Result<Vec<_>>>()?.into_iter().map(|(stored, data)| self.store(stored, data));
         Ok(v1::ExecuteResponse { results: results.try_collect()?, donated })
     }

@@ -117,6 +117,11 @@ impl ChipWatch {
         if self.census.is_none() && (is_wanted || is_routine) {
             self.begin_census();
         }
+        self.changes()
+    }
+
+    /// As `look`, from the evidence that there is already.
+    pub fn changes(&mut self) -> Vec<(usize, Observation)> {
         let changed = self.chips.iter_mut().enumerate().filter_map(|(index, chip)| {
             let seen = chip.observation(self.blind_spot);
             (seen != chip.reported).then(|| {

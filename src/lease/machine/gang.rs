@@ -33,16 +33,17 @@ impl Step<'_> {
         let namesakes =
             || machine.leases_after(0).filter(|lease| lease.ending().is_none() && is_namesake(lease, request));
         let is_new_to = |lease: &Lease| !lease.muster.joined.contains_key(&rank.host);
-        // A host that was not chosen may come after the others have started, or even finished.
-        let is_late_for = |lease: &Lease| is_new_to(lease) && lease.muster.gather_by.is_some_and(|due| now < due);
+        let asks_alike = |lease: &Lease| {
+            (&lease.request.demand, lease.request.preemptible) == (&request.demand, request.preemptible)
+        };
+        // A host that was not chosen may come after the others have started, and must not start a second copy.
         let found = (namesakes().find(|lease| lease.muster.joined.get(&rank.host) == Some(&rank.job)))
             .or_else(|| namesakes().find(|lease| lease.phase != Phase::Active && is_new_to(lease)))
-            .or_else(|| namesakes().find(|lease| is_late_for(lease)));
+            .or_else(|| namesakes().find(|lease| is_new_to(lease)));
+        let is_late_for = |past: &Lease| is_new_to(past) && asks_alike(past) && past.muster.gather_by > Some(now);
 
         let lease = match found.cloned() {
-            Some(lease)
-                if (&lease.request.demand, lease.request.preemptible) != (&request.demand, request.preemptible) =>
-            {
+            Some(lease) if !asks_alike(&lease) => {
                 let (id, demand) = (lease.id, &lease.request.demand);
                 fail!(INVALID_ARGUMENT, "this gang's lease {id} is for {demand}; every host must ask for the same")
             }
@@ -78,9 +79,15 @@ impl Step<'_> {
     /// A rank's stream has closed. If it had not said that it was done, it has failed.
     pub(super) fn rank_hung_up(&mut self, id: LeaseId, rank: Rank) {
         let Ok(lease) = self.machine.live_lease(id) else { return };
-        let lease = self.update(Lease { followers: lease.followers.saturating_sub(1), ..Lease::clone(lease) });
+        let mut lease = Lease { followers: lease.followers.saturating_sub(1), ..Lease::clone(lease) };
+        if lease.phase != Phase::Active && lease.muster.joined.get(&rank.host) == Some(&rank.job) {
+            lease.muster.joined.remove(&rank.host);
+        }
+        let lease = self.update(lease);
         if lease.ranks.get(&rank.host) == Some(&rank.job) {
             self.fail_gang(&lease, rank.host, UNHEARD);
+        } else if lease.followers == 0 && lease.ranks.is_empty() {
+            self.end(&lease, Ending::new(Cause::HungUp, "all who had joined its gang have left"));
         } else if lease.followers == 0 && lease.phase == Phase::Active {
             self.await_return(&lease);
         }

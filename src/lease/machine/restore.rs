@@ -63,7 +63,12 @@ impl Step<'_> {
             Phase::Waiting { wait, until } => *until = self.after(RESTART_GRACE.max(*wait)),
             _ if lease.request.hosted && is_alone => return self.end_with(stored, Ending::daemon_stopped(), false),
             Phase::Reserved => lease = self.begin_muster(lease),
-            Phase::Active => {}
+            // Hosts that were not chosen for a young gang may still be on their way.
+            Phase::Active => {
+                let age = self.now.wall.duration_since(lease.since).unwrap_or_default();
+                let barrier = lease.request.gang.as_ref().and_then(|gang| gang.barrier.checked_sub(age));
+                lease.muster.gather_by = barrier.map(|left| self.after(left));
+            }
         }
         if let Some(revocation) = &mut lease.revocation {
             revocation.due = self.after(revocation.grace);

@@ -306,7 +306,7 @@ class CompileRequest(google.protobuf.message.Message):
     """A module whose entry function is `main`, as text or bytecode. Text works across more versions. At most 64 MiB."""
     @property
     def parameters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ArrayType]:
-        """What `main` takes. Arguments are checked against this."""
+        """What `main` takes. This is checked against the program where the library can say, and arguments against this."""
 
     @property
     def replica_ordinals(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -448,7 +448,7 @@ class ExecuteRequest(google.protobuf.message.Message):
     inline_bytes: builtins.int
     """Results of up to this many bytes come with their data, as long as 1 MiB holds them all. 1024 if unset."""
     request_id: builtins.str
-    """Makes a retry safe: repeating one of the lease's last 16 ids gives that call's reply, and runs nothing."""
+    """Makes a retry safe: repeating one of the lease's last 64 ids gives that call's reply, and runs nothing."""
     @property
     def arguments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Argument]:
         """For a replicated program, those of each replica in turn."""
@@ -553,7 +553,9 @@ class DeleteResourcesRequest(google.protobuf.message.Message):
     secret: builtins.str
     @property
     def handles(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Unknown ones are ignored, so that a retry is safe."""
+        """Unknown ones are ignored, so that a retry is safe. The `request_id` of an Execute whose reply was lost stands for
+        all its results.
+        """
 
     def __init__(
         self,
