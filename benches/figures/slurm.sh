@@ -28,7 +28,9 @@ NodeName=node NodeAddr=127.0.0.1 CPUs=1 Gres=tpu:4
 PartitionName=all Nodes=node Default=YES
 CONF
 # slurmd starts its helper from a fixed path.
-mount -t overlay none /usr -o "lowerdir=$unpacked/usr:/usr"
+mkdir -p usr/sbin
+ln -s "$unpacked/usr/sbin/slurmstepd-wlm" usr/sbin/slurmstepd
+mount -t overlay none /usr -o "lowerdir=$folder/usr:$unpacked/usr:/usr"
 export SLURM_CONF=$folder/slurm.conf
 slurmctld-wlm -D -i &
 exec slurmd-wlm -D -N node
