@@ -39,6 +39,7 @@ pub async fn run() {
     tpud.channel().await;
     while !srun(&slurm).arg("--immediate=5").output().unwrap().status.success() {
         assert!(started.elapsed() < Duration::from_secs(60), "{}", slurm.log());
+        std::thread::sleep(Duration::from_millis(100));
     }
     let mut opening = tpud.command("run --chips 1 -- cat");
     opening.arg(tpud.folder.path().join("state/dev/accel0"));

@@ -19,6 +19,7 @@ MpiDefault=none
 MailProg=/bin/true
 ProctrackType=proctrack/pgid
 SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
 GresTypes=tpu
 StateSaveLocation=$folder/state
 SlurmdSpoolDir=$folder/spool
@@ -27,10 +28,10 @@ SlurmdPidFile=$folder/slurmd.pid
 NodeName=node NodeAddr=127.0.0.1 CPUs=1 Gres=tpu:4
 PartitionName=all Nodes=node Default=YES
 CONF
-# slurmd starts its helper from a fixed path.
+# The daemons go by their own names, and slurmd starts its helper from a fixed path.
 mkdir -p usr/sbin
-ln -s "$unpacked/usr/sbin/slurmstepd-wlm" usr/sbin/slurmstepd
+for name in slurmctld slurmd slurmstepd; do ln -s "$unpacked/usr/sbin/$name-wlm" usr/sbin/$name; done
 mount -t overlay none /usr -o "lowerdir=$folder/usr:$unpacked/usr:/usr"
 export SLURM_CONF=$folder/slurm.conf
-slurmctld-wlm -D -i &
-exec slurmd-wlm -D -N node
+/usr/sbin/slurmctld -D -i &
+exec /usr/sbin/slurmd -D -N node

@@ -1,13 +1,18 @@
 //! Finds the processes that have chips open, by reading every descriptor in `/proc`. That is slow on a busy host.
 
 use std::{
+    ffi::OsString,
     fs, io, iter,
-    os::unix::fs::MetadataExt,
-    path::Path,
+    os::unix::{ffi::OsStringExt, fs::MetadataExt},
+    path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
 
 use itertools::Itertools;
+use rustix::{
+    fs::{Dir, FileType, readlinkat},
+    io::Errno,
+};
 
 use super::{
     node::{Identity, Node},
@@ -32,7 +37,7 @@ pub struct Census {
 struct Sought {
     chip: usize,
     identity: Identity,
-    real_path: std::path::PathBuf,
+    real_path: PathBuf,
 }
 
 /// `chips` has the nodes of each. This process is left out.
@@ -74,16 +79,22 @@ pub fn census(chips: &[Vec<Node>]) -> Census {
 
 fn chips_open_in(pid: u32, sought: &[Sought]) -> io::Result<Vec<usize>> {
     let mut open = Vec::new();
-    for entry in fs::read_dir(format!("/proc/{pid}/fd"))? {
-        let link = entry?.path();
-        let target = match fs::read_link(&link) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
-            target => target?,
+    let mut descriptors = Dir::new(fs::File::open(format!("/proc/{pid}/fd"))?)?;
+    while let Some(entry) = descriptors.read().transpose()? {
+        let number = entry.file_name();
+        if entry.file_type() == FileType::Directory {
+            continue;
+        }
+        // Looking up the whole path again for each would take longer than all the rest.
+        let target = match readlinkat(descriptors.fd()?, number, Vec::new()) {
+            Err(Errno::NOENT) => continue,
+            target => PathBuf::from(OsString::from_vec(target?.into_bytes())),
         };
         // Only these are worth a stat, which on a dead network filesystem would never return.
         let is_named_alike = sought.iter().any(|node| node.real_path.file_name() == target.file_name());
         if (is_named_alike || target.starts_with("/dev"))
-            && let Ok(identity) = fs::metadata(&link).map(Identity::from)
+            && let Ok(identity) =
+                fs::metadata(format!("/proc/{pid}/fd/{}", number.to_string_lossy())).map(Identity::from)
         {
             open.extend(sought.iter().filter(|node| node.identity == identity).map(|node| node.chip));
         }

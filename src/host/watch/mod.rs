@@ -40,6 +40,8 @@ pub struct ChipWatch {
     blind_spot: Option<&'static str>,
     /// A process that opens and closes a node in a loop must not keep a core busy.
     rest_until: Instant,
+    /// A lease has ended and its chips wait for the next census, so there is no rest before it.
+    is_awaited: bool,
     routine_at: Option<Instant>,
     pause: Duration,
 }
@@ -61,6 +63,7 @@ impl ChipWatch {
             census: None,
             blind_spot: None,
             rest_until: Instant::now(),
+            is_awaited: false,
             routine_at: None,
             pause: LONGEST_PAUSE,
         };
@@ -108,12 +111,13 @@ impl ChipWatch {
             if (before_grant || is_routine || chip.needs_census) && chip.try_opening() {
                 opened_by_us.push(index);
             }
+            self.is_awaited |= was_in_use && !chip.is_in_use && chip.needs_census;
         }
         if !opened_by_us.is_empty() {
             self.read_hints(&opened_by_us);
         }
 
-        let is_wanted = self.chips.iter().any(|chip| chip.needs_census) && self.rest_until <= now;
+        let is_wanted = self.chips.iter().any(|chip| chip.needs_census) && (self.is_awaited || self.rest_until <= now);
         if self.census.is_none() && (is_wanted || is_routine) {
             self.begin_census();
         }
@@ -164,6 +168,10 @@ impl ChipWatch {
                     for node in chip.nodes.iter_mut().filter(|node| is_lost || (is_use && node.hints == Some(event.wd)))
                     {
                         node.was_opened = event.mask.contains(Mask::IN_OPEN);
+                        // A job that closes its chip is about to release it, and one census can serve for both.
+                        if chip.is_in_use && !chip.needs_census {
+                            self.rest_until = self.rest_until.max(Instant::now() + FIRST_PAUSE);
+                        }
                         (chip.needs_census, self.pause) = (true, FIRST_PAUSE);
                     }
                 }
@@ -175,6 +183,7 @@ impl ChipWatch {
     }
 
     fn begin_census(&mut self) {
+        self.is_awaited = false;
         let mut chips = Vec::new();
         for chip in &mut self.chips {
             chip.awaits_census = std::mem::take(&mut chip.needs_census);
