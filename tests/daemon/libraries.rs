@@ -208,9 +208,15 @@ async fn options_and_init_args_reach_the_library() {
 #[ignore = "needs root"]
 async fn the_legacy_interface_takes_and_honours_libtpus_lock() {
     let launch = Launch::standin("legacy.c").env("ALLOW_MULTIPLE_LIBTPU_LOAD", "0");
-    // The daemon gets a /tmp of its own, which still has the test's folder in it.
-    let own_tmp =
-        "dir=$DIR; inner=$dir/tmp/${dir#/tmp}; mkdir -p $inner; mount --bind $dir $inner; mount --rbind $dir/tmp /tmp";
+    // The daemon gets a /tmp of its own, which still has the test's folder in it, and the build if that is there.
+    let own_tmp = concat!(
+        "for kept in $DIR \"$(dirname \"$1\")\" '",
+        env!("CARGO_TARGET_TMPDIR"),
+        "'; do
+             inner=$DIR/tmp/${kept#/tmp}; mkdir -p \"$inner\"; mount --bind \"$kept\" \"$inner\"
+         done
+         mount --rbind $DIR/tmp /tmp"
+    );
     drop(launch.start_as(launch.command_in("--mount", own_tmp)).await);
     assert!(launch.take_standin_log().contains(&"lock file present".to_owned()));
     assert!(!launch.path("tmp/libtpu_lockfile").exists());
