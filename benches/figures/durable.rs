@@ -25,10 +25,14 @@ async fn sync_time() -> Duration {
     repeat(500, async || timed(async { bare::overwrite_and_sync(&file) }).await).await.p50()
 }
 
+fn release_of(v1::AcquireResponse { secret, lease }: v1::AcquireResponse) -> v1::ReleaseRequest {
+    v1::ReleaseRequest { lease_id: lease.unwrap().id, secret, ..Default::default() }
+}
+
 pub async fn acquire_and_release(channel: Channel, request: v1::AcquireRequest) {
     let mut leases = LeaseServiceClient::new(channel);
-    let v1::AcquireResponse { secret, lease } = leases.acquire(request).await.unwrap().into_inner();
-    leases.release(v1::ReleaseRequest { lease_id: lease.unwrap().id, secret, ..Default::default() }).await.unwrap();
+    let granted = leases.acquire(request).await.unwrap().into_inner();
+    leases.release(release_of(granted)).await.unwrap();
 }
 
 async fn cycles(peer: &Server, limit: &Server) {
@@ -42,8 +46,8 @@ async fn cycles(peer: &Server, limit: &Server) {
         let tpud = Server::simulate(slice);
         let client = tpud.client().await;
         let sample = client.acquire(chips(1)).await.unwrap();
-        client.release(&sample.lease.as_ref().unwrap().id, &sample.secret).await.unwrap();
         let grant = sample.encode_to_vec();
+        client.leases().release(release_of(sample)).await.unwrap();
         let two_calls = async |channel, _| {
             bare::call(&channel, path, bare::asking_for(grant.len())).await;
             std::hint::black_box(v1::AcquireResponse::decode(&*grant).unwrap());
@@ -67,8 +71,7 @@ async fn cycles(peer: &Server, limit: &Server) {
 async fn take_the_chip(channel: Channel) -> v1::ReleaseRequest {
     let reply =
         LeaseServiceClient::new(channel).acquire(v1::AcquireRequest { wait: hour(), ..chips(1) }).await.unwrap();
-    let v1::AcquireResponse { secret, lease } = reply.into_inner();
-    v1::ReleaseRequest { lease_id: lease.unwrap().id, secret, ..Default::default() }
+    release_of(reply.into_inner())
 }
 
 /// How long after `free` begins `waiting` ends, and with what.
@@ -132,7 +135,7 @@ async fn hand_overs(peer: &Server, limit: &Channel) {
 
 async fn inventories(peer: &Server) {
     let tpud = Server::simulate("v5p-8192");
-    let (client, ours, theirs) = (tpud.client().await, tpud.channel().await, peer.channel().await);
+    let (client, theirs) = (tpud.client().await, peer.channel().await);
     for _ in 0..512 {
         client.acquire(chips(4)).await.unwrap();
     }
@@ -145,9 +148,7 @@ async fn inventories(peer: &Server) {
             let held = client.acquire(chips(1)).await.unwrap();
             etcd::create(&theirs, "churn").await;
             sleep(Duration::from_millis(8)).await;
-            let request =
-                v1::ReleaseRequest { lease_id: held.lease.unwrap().id, secret: held.secret, ..Default::default() };
-            LeaseServiceClient::new(ours.clone()).release(request).await.unwrap();
+            client.leases().release(release_of(held)).await.unwrap();
             etcd::delete(&theirs, "churn").await;
         }
     });

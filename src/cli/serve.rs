@@ -8,7 +8,7 @@ use std::{
 use tokio::runtime::{Builder, Runtime};
 use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 
-use super::output;
+use super::{output, session};
 use crate::{
     api,
     daemon::{self, Addresses, Config, LogFormat},
@@ -45,12 +45,12 @@ pub fn run(config: Config) -> anyhow::Result<()> {
 }
 
 /// Waking another thread costs more than most calls do, and only encryption can need more than one core.
-fn runtime(config: &Config) -> io::Result<Runtime> {
+fn runtime(config: &Config) -> anyhow::Result<Runtime> {
     if config.credentials.is_none() && config.etcd.is_empty() {
-        return Builder::new_current_thread().enable_all().build();
+        return session::runtime();
     }
     let threads = std::thread::available_parallelism().map_or(1, NonZero::get).min(MOST_THREADS);
-    Builder::new_multi_thread().worker_threads(threads).enable_all().build()
+    Ok(Builder::new_multi_thread().worker_threads(threads).enable_all().build()?)
 }
 
 fn announce(platform: &Platform, addresses: &Addresses) {

@@ -138,10 +138,11 @@ async fn kills_pauses_and_partitions_break_no_promise() {
 
     stop.cancel();
     history.tenures = soon(clients.join_all()).await.concat();
-    let settled = Instant::now() + PATIENCE;
+    // Sooner than `eventually` gives up, so that a failure shows what was left.
+    let give_up_at = Instant::now() + PATIENCE * 9 / 10;
     let left_over = async || {
         let leases = daemons[0].client.list_leases(Default::default()).await.ok()?;
-        (leases.is_empty() || Instant::now() > settled - PATIENCE / 10).then_some(leases)
+        (leases.is_empty() || Instant::now() > give_up_at).then_some(leases)
     };
     history.left_over = eventually("the slice has a leader", left_over).await;
     let in_gangs = history.tenures.iter().filter(|tenure| !tenure.lease.gang.is_empty()).count();

@@ -23,11 +23,11 @@ impl Step<'_> {
     }
 
     pub(super) fn release(&mut self, id: LeaseId, job_ended: bool) -> Result<()> {
-        let (lease, ending) = (self.machine.lease(id)?.clone(), Ending::new(Cause::Released, "released"));
-        match job_ended && lease.request.job.is_some() {
-            true if lease.ending().is_some() => self.vacated(id, None),
-            true => self.end_with(&lease, ending, false),
-            false => self.end(&self.machine.live_lease(id)?.clone(), ending),
+        let ending = Ending::new(Cause::Released, "released");
+        match self.machine.ledger.get(id).filter(|lease| job_ended && lease.request.job.is_some()).cloned() {
+            Some(lease) if lease.ending().is_some() => self.vacated(id, None),
+            Some(lease) => self.end_with(&lease, ending, false),
+            None => self.end(&self.machine.live_lease(id)?.clone(), ending),
         }
         Ok(())
     }
