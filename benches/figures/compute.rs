@@ -19,7 +19,7 @@ use tpud::{
 
 use crate::support::{
     CPU_PLUGIN, Server, bare, chips, installed,
-    measure::{brief, in_turns, repeat, timed},
+    measure::{brief, in_turns, repeat, time_command, timed},
     table,
 };
 
@@ -123,6 +123,26 @@ async fn trivial(hosted: &Hosted, limit: &Channel) {
     );
 }
 
+async fn housekeeping(hosted: &Hosted) {
+    let mut serial = 0;
+    let fresh = async || {
+        serial += 1;
+        timed(hosted.compile(&format!("{NEGATE} // {serial}"), &[floats(&[])])).await
+    };
+    let fresh = repeat(15, fresh).await;
+    let cached = repeat(300, async || timed(hosted.compile(NEGATE, &[floats(&[])])).await).await;
+    println!("| Trivial Compile | {fresh} | | |\n| The same, cached | {cached} | | |");
+
+    let request = hosted.compile(NEGATE, &[floats(&[])]).await;
+    let delete = async || {
+        let results = hosted.contexts().execute(request.clone()).await.unwrap().into_inner().results;
+        let handles = results.into_iter().map(|result| result.handle).collect();
+        let request = v1::DeleteResourcesRequest { lease_id: hosted.lease_id.clone(), handles, secret: String::new() };
+        timed(async { hosted.contexts().delete_resources(request).await.unwrap() }).await
+    };
+    println!("| DeleteResources | {} | | |", repeat(300, delete).await);
+}
+
 async fn transfers(hosted: &Hosted, limit: &Channel, mib: usize) {
     let (lease_id, array) = (hosted.lease_id.clone(), floats(&[mib as i64, 1 << 18]));
     let first = v1::PutBufferRequest { lease_id: lease_id.clone(), r#type: Some(array), ..Default::default() };
@@ -199,8 +219,11 @@ pub async fn run() {
     let lives = repeat(15, async || timed(async { Hosted::new(channel.clone()).await.release().await }).await);
     println!("| Hosted lease, acquired and released | {} | | |", lives.await);
 
+    println!("| `tpud probe` | {} | | |", repeat(7, async || time_command(&mut daemon.command("probe"))).await);
+
     let hosted = Hosted::new(channel).await;
     trivial(&hosted, &limit).await;
+    housekeeping(&hosted).await;
     for mib in [4, 64, 512] {
         transfers(&hosted, &limit, mib).await;
     }

@@ -9,7 +9,7 @@ use tpud::{
 };
 
 use crate::support::{
-    Server, bare, chips,
+    Server, bare, chips, hour,
     measure::{brief, repeat, time_command, timed},
     table,
 };
@@ -51,6 +51,34 @@ const COMMANDS: [&[&str]; 11] = [
     &["cordon --host 0 --reason test", "uncordon --host 0"],
     &["doctor"],
 ];
+
+/// Those that need a lease of their own.
+async fn with_leases(daemon: &Server) -> [(&'static str, Duration); 5] {
+    let client = daemon.client().await;
+    let hold = async || {
+        let mut guard = client.hold(chips(1).into());
+        guard.granted().await.unwrap();
+        guard.release().await.unwrap();
+    };
+    let acquire = async || time_command(&mut daemon.command("acquire --chips 1 --ttl 1ms --wait"));
+    let release = async || {
+        let id = client.acquire(v1::AcquireRequest { wait: hour(), ..chips(1) }).await.unwrap().lease.unwrap().id;
+        time_command(&mut daemon.command(&format!("release {id}")))
+    };
+    let hosted = client.acquire(v1::AcquireRequest { hosted: true, ..chips(1) }).await.unwrap();
+    let (lease_id, secret) = (hosted.lease.unwrap().id, hosted.secret);
+    let listing = v1::ListResourcesRequest { lease_id: lease_id.clone(), secret: secret.clone() };
+    let stats = v1::GetMemoryStatsRequest { lease_id, secret, ordinal: None };
+    let list = async || client.contexts().list_resources(listing.clone()).await.unwrap();
+    let ask = async || client.contexts().get_memory_stats(stats.clone()).await.unwrap();
+    [
+        ("Hold and Release", repeat(300, async || timed(hold()).await).await.p50()),
+        ("ListResources", repeat(300, async || timed(list()).await).await.p50()),
+        ("GetMemoryStats", repeat(300, async || timed(ask()).await).await.p50()),
+        ("`acquire`", repeat(15, acquire).await.p50()),
+        ("`release`", repeat(15, release).await.p50()),
+    ]
+}
 
 async fn tls() -> [Duration; 2] {
     let keys = tempfile::tempdir().unwrap();
@@ -98,6 +126,9 @@ pub async fn run() {
             print!(" {} |", brief(repeat(15, all).await.p50()));
         }
         println!();
+    }
+    for ((name, small), (_, large)) in with_leases(&daemons[0]).await.into_iter().zip(with_leases(&daemons[1]).await) {
+        println!("| {name} | {} | {} |", brief(small), brief(large));
     }
     let [first, later] = tls().await;
     println!("| TLS: connect and GetTopology | {} | |\n| TLS: GetTopology | {} | |", brief(first), brief(later));
