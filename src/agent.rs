@@ -2,18 +2,24 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
+    io,
+    pin::Pin,
     sync::Arc,
+    task::Poll,
 };
 
+use futures_util::future::OptionFuture;
 use tokio::{
-    sync::watch,
+    sync::{futures::Notified, watch},
     task::{AbortHandle, JoinSet},
 };
-use tpud_core::lease::{self, Driver, Lease, LeaseId, LeaseKey, Observation, Process, Recollection, View};
+use tpud_core::lease::{
+    self, Assignment, Driver, Lease, LeaseId, LeaseKey, Load, Observation, Process, Recollection, View, Warnings,
+};
 
 use crate::{
     driver::HostedLeases,
-    host::{jobs, watch::ChipWatch},
+    host::{Facilities, guard::Guard, jobs, load::LoadWatch, users, watch::ChipWatch},
     platform::Platform,
 };
 
@@ -31,20 +37,49 @@ struct ThisHost {
     /// The task that awaits each job, until that has ended.
     jobs: HashMap<Process, Option<AbortHandle>>,
     job_ends: JoinSet<Process>,
+    loads: LoadWatch,
+    warnings: watch::Receiver<Warnings>,
+    guard: Option<Guard>,
+    /// By index: why a chip cannot be guarded.
+    unguarded: BTreeMap<usize, Arc<str>>,
+    /// Set while the guard awaits a look-up of a user.
+    uid_found: Option<Pin<Box<Notified<'static>>>>,
 }
 
 impl Agent {
     pub fn new(
         platform: Arc<Platform>,
-        chips: ChipWatch,
+        Facilities { chips, guard, warnings }: Facilities,
         hosted: Arc<HostedLeases>,
         recollection: Recollection,
     ) -> Self {
         let local = platform.topology.local_host();
         let logic = lease::Agent::new(platform.rank_of(local), local.slots.clone(), recollection);
-        let view = Arc::new(View { chips: chips.observations(), leases: BTreeMap::new() });
-        let (driver_changes, jobs, job_ends) = (hosted.changes(), HashMap::new(), JoinSet::new());
-        Self { logic, host: ThisHost { platform, chips, hosted, driver_changes, jobs, job_ends }, view }
+        let view = Arc::new(View {
+            chips: chips.observations(),
+            leases: BTreeMap::new(),
+            warnings: warnings.borrow().clone(),
+        });
+        let host = ThisHost {
+            driver_changes: hosted.changes(),
+            jobs: HashMap::new(),
+            job_ends: JoinSet::new(),
+            loads: LoadWatch::start(platform.clone()),
+            unguarded: BTreeMap::new(),
+            uid_found: None,
+            platform,
+            chips,
+            hosted,
+            warnings,
+            guard,
+        };
+        Self { logic, host, view }
+    }
+
+    /// A guarded chip is open to its new holder when this returns.
+    pub fn assign(&mut self, assignment: Assignment) {
+        self.logic.assign(assignment);
+        self.logic.guard(&mut self.host);
     }
 
     /// By its rank of position.
@@ -72,10 +107,13 @@ impl Agent {
 
     /// Returns when there may be more work.
     pub async fn changed(&mut self) {
-        let ThisHost { chips, driver_changes, jobs, job_ends, .. } = &mut self.host;
+        let ThisHost { chips, driver_changes, jobs, job_ends, loads, warnings, uid_found, .. } = &mut self.host;
         tokio::select! {
             () = chips.changed() => {}
             _ = driver_changes.changed() => {}
+            () = loads.changed() => {}
+            Ok(()) = warnings.changed() => {}
+            Some(()) = OptionFuture::from(uid_found.as_mut()) => *uid_found = None,
             Some(ended) = job_ends.join_next() => {
                 ended.into_iter().for_each(|job| _ = jobs.entry(job).and_modify(|task| *task = None));
             }
@@ -93,7 +131,9 @@ impl lease::Host for ThisHost {
     }
 
     fn chips(&self) -> Vec<Observation> {
-        self.chips.observations()
+        let mut chips = self.chips.observations();
+        self.unguarded.iter().for_each(|(&index, why)| _ = chips[index].unavailable.get_or_insert_with(|| why.clone()));
+        chips
     }
 
     fn drivers(&self) -> BTreeMap<LeaseKey, Driver> {
@@ -134,5 +174,37 @@ impl lease::Host for ThisHost {
 
     fn kill_job(&mut self, job: Process) {
         jobs::kill(job);
+    }
+
+    fn guard(&mut self, leases_by_index: &[Option<&Lease>]) -> bool {
+        let Some(guard) = &self.guard else { return true };
+        let (here, next_found) = (self.platform.rank_of(self.platform.topology.local_host()), users::next_uid_found());
+        let mut is_done = true;
+        for (index, lease) in leases_by_index.iter().enumerate() {
+            // A hosted lease's chips are opened by the daemon's own user.
+            let owner = lease.filter(|lease| !lease.request.hosted).map(|lease| &lease.request.owner);
+            let Poll::Ready(holder) = owner.map_or(Poll::Ready(None), |owner| users::uid_of(owner, here)) else {
+                is_done = false;
+                continue;
+            };
+            let mut failures =
+                self.chips.nodes_of(index).filter_map(|node| Some((node, guard.admit(node, holder).err()?)));
+            match failures.find(|(_, error)| error.kind() != io::ErrorKind::NotFound) {
+                Some((node, error)) => {
+                    self.unguarded.insert(index, format!("cannot guard {}: {error}", node.display()).into())
+                }
+                None => self.unguarded.remove(&index),
+            };
+        }
+        self.uid_found = (!is_done).then(|| Box::pin(next_found));
+        is_done
+    }
+
+    fn watch_load(&mut self, leases: &[&Arc<Lease>]) -> BTreeMap<LeaseKey, Load> {
+        self.loads.watch(leases)
+    }
+
+    fn warnings(&self) -> Warnings {
+        self.warnings.borrow().clone()
     }
 }

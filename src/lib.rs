@@ -21,6 +21,7 @@ mod credentials;
 mod daemon;
 mod discovery;
 mod driver;
+mod durable_file;
 #[doc(hidden)]
 pub mod etcd;
 mod host;

@@ -1,6 +1,10 @@
 //! Prometheus metrics. No label comes from a caller's text, so none can leak or grow without bound.
 
-use std::{fmt, sync::atomic::Ordering::Relaxed, time::Duration};
+use std::{
+    fmt,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
 
 use prometheus_client::{
     encoding::text::encode,
@@ -41,6 +45,11 @@ pub struct Metrics {
     refusals: Family<Label, Counter>,
     tasks: Gauge,
     dropped_lines: Counter,
+    /// By lease id.
+    memory_used: Family<Label, Gauge>,
+    memory_total: Family<Label, Gauge>,
+    duty_cycle: Family<Label, Gauge<f64, AtomicU64>>,
+    idle_leases: Gauge,
     pub calls: Counter,
     pub commit_failures: Counter,
     pub compaction_refused: Gauge,
@@ -82,6 +91,10 @@ impl Metrics {
             refusals: add(&mut registry, "refusals", "Calls answered at once with an error, by gRPC code"),
             tasks: add(&mut registry, "tasks", "Tasks that the daemon is running"),
             dropped_lines: add(&mut registry, "log_lines_dropped", "Log lines lost because nobody was reading"),
+            memory_used: add(&mut registry, "lease_memory_used_bytes", "Device memory that a lease's job uses"),
+            memory_total: add(&mut registry, "lease_memory_total_bytes", "Device memory that a lease's job has"),
+            duty_cycle: add(&mut registry, "lease_duty_cycle_percent", "How much of the time a lease's chips compute"),
+            idle_leases: add(&mut registry, "idle_leases", "Leases whose chips are known to be doing nothing"),
             calls: add(&mut registry, "calls", "Calls received"),
             commit_failures: add(&mut registry, "commit_failures", "Commits that the disk refused"),
             compaction_refused: add(
@@ -113,6 +126,23 @@ impl Metrics {
         self.refusals.get_or_create(&[("code", format!("{code:?}"))]).inc();
     }
 
+    fn set_loads(&self, machine: &Machine) {
+        self.memory_used.clear();
+        self.memory_total.clear();
+        self.duty_cycle.clear();
+        self.idle_leases.set(0);
+        for (id, load) in machine.holders().filter_map(|lease| Some((lease.id, lease.volatile.activity.load()?))) {
+            let label = [("lease", id.to_string())];
+            for (family, bytes) in
+                [(&self.memory_used, load.memory_used_bytes), (&self.memory_total, load.memory_total_bytes)]
+            {
+                bytes.map(|bytes| family.get_or_create(&label).set(bytes.try_into().unwrap_or(i64::MAX)));
+            }
+            load.duty_cycle.map(|percent| self.duty_cycle.get_or_create(&label).set(percent));
+            self.idle_leases.inc_by(load.is_idle.into());
+        }
+    }
+
     /// In the OpenMetrics text format.
     pub fn render(&self, machine: &Machine) -> Result<String, fmt::Error> {
         use ChipState::*;
@@ -120,8 +150,9 @@ impl Metrics {
             let count = machine.reach().filter(|&chip| machine.chip_state(chip) == state).count();
             self.chips.get_or_create(&[("state", state_name(state))]).set(count as i64);
         }
+        self.set_loads(machine);
         self.leases.set(machine.holders().len() as i64);
-        self.waiters.set(machine.waiters().len() as i64);
+        self.waiters.set(machine.waiter_count() as i64);
         let largest = machine.grid().largest_shapes(&machine.grantable(), 1);
         self.largest_free.set(largest.first().map_or(0, |shape| shape.volume() as i64));
         self.tasks.set(tokio::runtime::Handle::current().metrics().num_alive_tasks() as i64);

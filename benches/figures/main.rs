@@ -6,6 +6,7 @@ mod compute;
 mod crowd;
 mod durable;
 mod footprint;
+mod history;
 mod placement;
 mod queries;
 mod remote;
@@ -14,6 +15,7 @@ mod slice;
 mod soak;
 mod support;
 mod surface;
+mod sweep;
 
 use std::path::Path;
 
@@ -24,6 +26,8 @@ type Suite = fn() -> LocalBoxFuture<'static, ()>;
 const SUITES: &[(&str, Suite)] = &[
     ("durable", || durable::run().boxed_local()),
     ("run", || run::run().boxed_local()),
+    ("sweep", || sweep::run().boxed_local()),
+    ("history", || history::run().boxed_local()),
     ("footprint", || footprint::run().boxed_local()),
     ("queries", || queries::run().boxed_local()),
     ("placement", || placement::run().boxed_local()),

@@ -43,7 +43,10 @@ async fn requests(tpud: &Server) -> [(&'static str, Bytes); 5] {
         ("/tpud.v1.TopologyService/GetDevice", device.encode_to_vec()),
         ("/tpud.v1.TopologyService/HasChip", chip.encode_to_vec()),
         ("/tpud.v1.InventoryService/GetInventory", poll.encode_to_vec()),
-        ("/tpud.v1.LeaseService/Renew", v1::RenewRequest { lease_id: lease.unwrap().id, secret }.encode_to_vec()),
+        (
+            "/tpud.v1.LeaseService/Renew",
+            v1::RenewRequest { lease_id: lease.unwrap().id, secret, ttl: None }.encode_to_vec(),
+        ),
     ]
     .map(|(path, request)| (path, request.into()))
 }

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # A one-node Slurm with four stand-in TPUs and no authentication, which is its quickest setting.
-# usage: slurm.sh UNPACKED FOLDER PORT PORT    Run it in mount and process namespaces of its own.
+# usage: slurm.sh UNPACKED FOLDER PORT PORT SETTINGS    Run it in mount and process namespaces of its own.
 set -euo pipefail
 unpacked=$1 folder=$2
 cd "$folder"
@@ -21,11 +21,14 @@ ProctrackType=proctrack/pgid
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 GresTypes=tpu
+SlurmdParameters=config_overrides
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
+$5
 StateSaveLocation=$folder/state
 SlurmdSpoolDir=$folder/spool
 SlurmctldPidFile=$folder/slurmctld.pid
 SlurmdPidFile=$folder/slurmd.pid
-NodeName=node NodeAddr=127.0.0.1 CPUs=1 Gres=tpu:4
+NodeName=node NodeAddr=127.0.0.1 CPUs=4 Gres=tpu:4
 PartitionName=all Nodes=node Default=YES
 CONF
 # The daemons go by their own names, and slurmd starts its helper from a fixed path.

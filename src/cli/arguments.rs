@@ -1,6 +1,10 @@
 //! Arguments that several commands share.
 
-use std::{collections::BTreeMap, str::FromStr, time::Duration};
+use std::{
+    collections::BTreeMap,
+    str::FromStr,
+    time::{Duration, SystemTime},
+};
 
 use tpud_api::v1;
 use tpud_core::text;
@@ -27,7 +31,7 @@ impl FromStr for Numbers {
 }
 
 #[derive(Clone)]
-pub struct Label(String, String);
+pub struct Label(pub String, pub String);
 
 impl FromStr for Label {
     type Err = &'static str;
@@ -35,6 +39,28 @@ impl FromStr for Label {
     fn from_str(written: &str) -> Result<Self, Self::Err> {
         let (key, value) = written.split_once('=').ok_or("write KEY=VALUE")?;
         Ok(Self(key.trim().to_owned(), value.trim().to_owned()))
+    }
+}
+
+/// A point in the past: a span such as "7d", or a date or time in UTC such as "2027-01-04".
+#[derive(Clone, Copy)]
+pub struct Moment(pub SystemTime);
+
+impl FromStr for Moment {
+    type Err = String;
+
+    fn from_str(written: &str) -> Result<Self, String> {
+        let ago =
+            |span| SystemTime::now().checked_sub(span).unwrap_or(SystemTime::UNIX_EPOCH).max(SystemTime::UNIX_EPOCH);
+        let upper = written.trim().to_uppercase();
+        let mut completions = ["", ":00", " 00:00:00"].into_iter();
+        let date = || completions.find_map(|rest| humantime::parse_rfc3339_weak(&format!("{upper}{rest}")).ok());
+        text::parse_span(written)
+            .ok()
+            .map(ago)
+            .or_else(date)
+            .map(Self)
+            .ok_or_else(|| format!("{} is neither a span like 7d nor a date like 2027-01-04", text::quoted(written)))
     }
 }
 
@@ -96,6 +122,12 @@ pub struct Request {
     /// Yield, after a notice, to a waiter that is not preemptible
     #[arg(long)]
     preemptible: bool,
+    /// A notice ends the lease after this long. A job that is sure to end soon may start ahead of its turn
+    #[arg(long, value_name = "TIME")]
+    time: Option<Span>,
+    /// Higher goes first, among your own waiters. An admin's orders everyone's
+    #[arg(long, value_name = "N", default_value = "0", allow_negative_numbers = true)]
+    priority: i32,
 }
 
 impl From<Request> for v1::AcquireRequest {
@@ -103,7 +135,19 @@ impl From<Request> for v1::AcquireRequest {
         let v1::CheckFitRequest { chips, shape, chip_ids, ordinals, host_id } = request.demand.into();
         let (name, labels, preemptible) =
             (request.name.unwrap_or_default(), label_map(request.label), request.preemptible);
-        Self { chips, shape, chip_ids, ordinals, host_id, name, labels, preemptible, ..Self::default() }
+        Self {
+            chips,
+            shape,
+            chip_ids,
+            ordinals,
+            host_id,
+            name,
+            labels,
+            preemptible,
+            time_limit: duration(request.time),
+            priority: request.priority,
+            ..Self::default()
+        }
     }
 }
 

@@ -12,9 +12,15 @@ use tpud_core::text;
 
 use crate::host::environment::{Changes, describing_variables, is_under_a_lease};
 
+/// Fails if no environment could give a job just this lease's chips.
+pub fn check(lease: &v1::Lease) -> anyhow::Result<()> {
+    ensure!(lease.obstacle.is_empty(), "{}", text::printable(&lease.obstacle));
+    Ok(())
+}
+
 /// `rank` is one of the lease's, unless it has only one.
 pub fn of(lease: &v1::Lease, rank: Option<&v1::Rank>) -> anyhow::Result<Changes> {
-    ensure!(lease.obstacle.is_empty(), "{}", text::printable(&lease.obstacle));
+    check(lease)?;
     // An earlier lease's variables must not pass for the host's own.
     let of_earlier_lease = describing_variables().chain(["TPU_MULTIPROCESS_DP".to_owned()]);
     let unset = if is_under_a_lease() { of_earlier_lease.collect() } else { lease.unset_env.clone() };

@@ -40,9 +40,17 @@ pub async fn note_without_blocking(message: String) {
 }
 
 pub fn json<M: Message + Name>(message: &M) -> anyhow::Result<String> {
+    Ok(serde_json::to_string_pretty(&as_json(message)?)?)
+}
+
+/// It serialises as proto3 JSON.
+pub fn as_json<M: Message + Name>(message: &M) -> anyhow::Result<DynamicMessage> {
     let descriptor = DescriptorPool::decode(tpud_api::DESCRIPTORS)?.get_message_by_name(&M::full_name());
-    let dynamic = DynamicMessage::decode(descriptor.expect("a public message"), &*message.encode_to_vec())?;
-    Ok(serde_json::to_string_pretty(&dynamic)?)
+    Ok(DynamicMessage::decode(descriptor.expect("a public message"), &*message.encode_to_vec())?)
+}
+
+pub fn explain(error: &anyhow::Error) -> String {
+    error.downcast_ref::<Status>().map_or_else(|| format!("{error:#}"), describe)
 }
 
 pub fn describe(status: &Status) -> String {
@@ -59,9 +67,8 @@ pub fn describe(status: &Status) -> String {
 }
 
 pub fn report(error: &anyhow::Error) -> ExitCode {
-    let status = error.downcast_ref::<Status>();
-    note(&status.map_or_else(|| format!("{error:#}"), describe));
-    match status.map(Status::code) {
+    note(&explain(error));
+    match error.downcast_ref::<Status>().map(Status::code) {
         Some(Code::ResourceExhausted | Code::DeadlineExceeded) => TRY_LATER.into(),
         _ => ExitCode::FAILURE,
     }

@@ -31,6 +31,8 @@ pub struct Progress {
     notice: Option<(v1::EndCause, String)>,
     stray_chips: Vec<v1::Chip>,
     pub is_disconnected: bool,
+    /// Whether to look up who is ahead.
+    pub names_others: bool,
 }
 
 fn wait_of(lease: &v1::Lease) -> Option<(i32, String)> {
@@ -47,10 +49,19 @@ impl Progress {
             notice: None,
             stray_chips: Vec::new(),
             is_disconnected: false,
+            names_others: true,
         }
     }
 
     pub async fn until_granted(&mut self, guard: &mut LeaseGuard) -> Result<v1::Lease, Status> {
+        self.until(guard, |lease| lease.state() == v1::LeaseState::Active).await
+    }
+
+    pub async fn until(
+        &mut self,
+        guard: &mut LeaseGuard,
+        is_wanted: fn(&v1::Lease) -> bool,
+    ) -> Result<v1::Lease, Status> {
         let mut silence = pin!(sleep(ANSWER_DEADLINE).fuse());
         loop {
             let has_news = wait_of(&guard.lease()).is_some_and(|wait| Some(wait) != self.told_wait);
@@ -66,7 +77,7 @@ impl Progress {
             };
             self.tell(&update).await;
             match update {
-                Update::Lease(lease) if lease.state() == v1::LeaseState::Active => return Ok(*lease),
+                Update::Lease(lease) if is_wanted(&lease) => return Ok(*lease),
                 Update::Ended(status) => return Err(status),
                 _ => {}
             }
@@ -121,8 +132,10 @@ impl Progress {
             None => format!("got {}", render::place(&lease.chips)),
             Some((place, obstacle)) => {
                 let obstacle = if obstacle.is_empty() { String::new() } else { format!(": {obstacle}") };
-                let others = self.who_is_ahead(*place).await;
-                format!("waiting for {}, number {place} in the queue{obstacle}{others}", lease.demand)
+                let others = if self.names_others { self.who_is_ahead(*place).await } else { String::new() };
+                let estimate =
+                    render::expected_wait(lease).map(|estimate| format!(". It {estimate}")).unwrap_or_default();
+                format!("waiting for {}, number {place} in the queue{obstacle}{estimate}{others}", lease.demand)
             }
         };
         self.told_wait = wait;

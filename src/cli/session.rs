@@ -2,18 +2,20 @@
 
 use std::{ffi::OsString, path::Path, process::ExitCode};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
+use itertools::Itertools;
 use prost::{Message, Name};
 use tpud_client::{Client, Identity};
+use tpud_core::text;
 
 use super::output;
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Client options")]
 pub struct Options {
-    /// The daemon, as HOST:PORT or unix:PATH [default: the one on this host]
+    /// The daemon, as HOST:PORT or unix:PATH. `status`, `top` and `usage` take several [default: the one on this host]
     #[arg(long, env = "TPUD_ADDRESS", global = true, value_name = "ADDR")]
-    address: Option<String>,
+    address: Vec<String>,
 
     /// Your folder from `tpud credentials`, for a daemon that has them. It is for TCP, by default 127.0.0.1:8460
     #[arg(long, env = "TPUD_IDENTITY", global = true, value_name = "DIR")]
@@ -34,9 +36,31 @@ impl Options {
         block_on(async { command(&self.connect().await?).await })?
     }
 
+    /// One for each address. Several TCP addresses may be given as one list, and a socket's path may have anything in it.
+    pub fn each_daemon(&self) -> Vec<Self> {
+        let is_list = |written: &str| {
+            written.split(',').skip(1).any(|part| part.trim().starts_with("unix:") || part.trim().starts_with('/'))
+                || !(written.starts_with("unix:") || written.starts_with(['/', '.', '@']))
+        };
+        let lists = self.address.iter().flat_map(|written| match is_list(written) {
+            true => written.split(',').map(str::trim).filter(|part| !part.is_empty()).collect(),
+            false => vec![written.as_str()],
+        });
+        let each =
+            lists.unique().map(|address| Self { address: vec![address.to_owned()], ..self.clone() }).collect_vec();
+        if each.is_empty() { vec![self.clone()] } else { each }
+    }
+
+    /// Its address, as it was written.
+    pub fn label(&self) -> String {
+        text::printable(&self.address.join(","))
+    }
+
     pub async fn connect(&self) -> anyhow::Result<Session> {
+        ensure!(self.each_daemon().len() == 1, "only status, top and usage take several addresses");
         // A variable that is set to nothing is as good as unset.
-        let address = self.address.as_deref().filter(|written| !written.is_empty()).map(str::parse).transpose();
+        let address =
+            self.address.first().filter(|written| !written.is_empty()).map(|written| written.parse()).transpose();
         let identity =
             self.identity.as_deref().filter(|folder| !folder.is_empty()).map(|it| Identity::load(Path::new(it)));
         let client = Client::find(address.map_err(anyhow::Error::msg)?, identity.transpose()?).await?;

@@ -13,32 +13,56 @@ use crossterm::{
     execute, queue,
     terminal::{self, Clear, ClearType},
 };
-use futures_util::StreamExt;
+use futures_util::{Stream, StreamExt, stream};
+use itertools::Itertools;
 use tokio::signal::unix::{SignalKind, signal};
 use tonic::Status;
 use tpud_api::v1;
 use tpud_client::Client;
+use tpud_core::text;
 
-use super::{output, render::overview::Overview, session::Session};
+use super::{
+    output,
+    render::{self, overview::Overview},
+    session::Options,
+};
 
 /// A poll that finds nothing new costs the daemon next to nothing.
 const REFRESH: Duration = Duration::from_millis(250);
 const MOST_LEASES: i32 = 500;
 
-pub async fn run(session: &Session) -> anyhow::Result<ExitCode> {
-    ensure!(io::stdout().is_terminal() && !session.json, "top needs a terminal; `tpud status` prints the same once");
-    let mut view = View::fetch(&session.client).await?;
+/// A daemon's latest picture, and what has gone wrong since.
+#[derive(Default)]
+struct Panel {
+    picture: String,
+    trouble: Option<anyhow::Error>,
+}
+
+pub async fn run(options: Options) -> anyhow::Result<ExitCode> {
+    ensure!(io::stdout().is_terminal() && !options.json, "top needs a terminal; `tpud status` prints the same once");
+    let daemons = options.each_daemon();
+    let mut panels = daemons.iter().map(|_| Panel::default()).collect_vec();
+    let mut news = stream::select_all(
+        daemons.iter().enumerate().map(|(place, it)| Box::pin(follow(it).map(move |news| (place, news)))),
+    );
+    if let [only] = &mut panels[..] {
+        only.picture = news.select_next_some().await.1?;
+    }
     let (_screen, mut keys, mut terminate) = (Screen::enter()?, EventStream::new(), signal(SignalKind::terminate())?);
-    let (mut scrolled, mut trouble) = (0usize, None);
+    let mut scrolled = 0usize;
     loop {
-        let page = draw(&view.text(), &mut scrolled, trouble.as_ref())?;
-        let refresh = async {
-            tokio::time::sleep(REFRESH).await;
-            view.refresh(&session.client, trouble.is_some()).await
+        let page = match &panels[..] {
+            [only] => draw(&only.picture, &mut scrolled, only.trouble.as_ref())?,
+            several => {
+                let section = |(daemon, panel): (&Options, &Panel)| {
+                    render::section(&daemon.label(), panel.trouble.as_ref().map_or(Ok(&panel.picture), Err))
+                };
+                draw(&daemons.iter().zip(several).map(section).join("\n"), &mut scrolled, None)?
+            }
         };
         let event = tokio::select! {
-            outcome = refresh => {
-                trouble = outcome.err();
+            (place, news) = news.select_next_some() => {
+                panels[place].trouble = news.map(|picture| panels[place].picture = picture).err();
                 continue;
             }
             _ = terminate.recv() => return Ok(ExitCode::SUCCESS),
@@ -57,29 +81,40 @@ pub async fn run(session: &Session) -> anyhow::Result<ExitCode> {
     }
 }
 
+/// Each daemon has its own pace, so that one which is stuck holds up no other.
+fn follow(daemon: &Options) -> impl Stream<Item = anyhow::Result<String>> {
+    async_stream::stream! {
+        let mut last: Option<View> = None;
+        loop {
+            let refreshed = match last.take() {
+                Some(mut view) => view.poll().await.map(|()| view).map_err(Into::into),
+                // After trouble it may be another daemon, with another topology.
+                None => View::fetch(daemon).await,
+            };
+            yield refreshed.map(|view| last.insert(view).text());
+            tokio::time::sleep(REFRESH).await;
+        }
+    }
+}
+
 struct View {
+    client: Client,
     overview: Overview,
     inventory: v1::GetInventoryResponse,
     leases: Vec<v1::Lease>,
 }
 
 impl View {
-    async fn fetch(client: &Client) -> Result<Self, Status> {
+    async fn fetch(daemon: &Options) -> anyhow::Result<Self> {
+        let client = daemon.connect().await?.client;
         let overview =
             Overview::new(client.topology().get_topology(v1::GetTopologyRequest::default()).await?.get_ref());
-        let mut view = Self { overview, inventory: Default::default(), leases: Vec::new() };
-        view.poll(client).await.map(|()| view)
+        let mut view = Self { client, overview, inventory: Default::default(), leases: Vec::new() };
+        Ok(view.poll().await.map(|()| view)?)
     }
 
-    /// After trouble it may be another daemon, with another topology.
-    async fn refresh(&mut self, client: &Client, after_trouble: bool) -> Result<(), Status> {
-        if after_trouble {
-            *self = Self::fetch(client).await?;
-        }
-        self.poll(client).await
-    }
-
-    async fn poll(&mut self, client: &Client) -> Result<(), Status> {
+    async fn poll(&mut self) -> Result<(), Status> {
+        let client = &self.client;
         let request = v1::GetInventoryRequest { known_revision: self.inventory.revision };
         let inventory = client.inventory().get_inventory(request).await?.into_inner();
         // Renewals move a lease's expiry without making a new revision.
@@ -100,12 +135,12 @@ impl View {
 }
 
 /// Returns how many lines fit.
-fn draw(text: &str, scrolled: &mut usize, trouble: Option<&Status>) -> io::Result<usize> {
+fn draw(text: &str, scrolled: &mut usize, trouble: Option<&anyhow::Error>) -> io::Result<usize> {
     let page = usize::from(terminal::size()?.1).saturating_sub(1);
     let hidden = text.lines().count().saturating_sub(page);
     *scrolled = hidden.min(*scrolled);
     let footer = match trouble {
-        Some(status) => format!("OUT OF DATE: {}", output::describe(status)),
+        Some(error) => format!("OUT OF DATE: {}", text::printable(&output::explain(error))),
         None if hidden > 0 => format!("q quits. Arrows scroll; {} more below.", hidden - *scrolled),
         None => "q quits.".to_owned(),
     };

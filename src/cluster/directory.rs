@@ -147,6 +147,7 @@ impl Directory {
         let term = Term {
             etcd: self.etcd.clone(),
             prefix: self.key("state/"),
+            history_prefix: self.key(""),
             head_key: self.key("head"),
             name: secret::generate(),
             valid_until: valid_until.subscribe(),

@@ -74,7 +74,10 @@ async fn serve(
 ) -> anyhow::Result<()> {
     let platform = &member.shared.platform;
     let compactor = Compactor::new(cluster.directory.etcd.clone(), member.shared.uncompacted.clone());
-    let Some(Ok(loaded)) = stop.run_until_cancelled(Store::of_slice(term, compactor, platform.clone())).await else {
+    let Some(Ok(loaded)) = stop
+        .run_until_cancelled(Store::of_slice(term, compactor, platform.clone(), member.shared.limits.history_mib))
+        .await
+    else {
         return Ok(());
     };
     let (store, records) =

@@ -9,7 +9,7 @@ use anyhow::{Context, bail};
 use serde::{Deserialize, Serialize};
 
 use super::json;
-use crate::store;
+use crate::durable_file;
 
 #[derive(Serialize, Deserialize)]
 pub struct SliceMarker {
@@ -49,7 +49,7 @@ impl SliceMarker {
 
     pub fn write(&self, state_dir: &Path) -> io::Result<()> {
         let path = path(state_dir);
-        if path.try_exists()? { Ok(()) } else { store::replace_file(&path, &json::encode(self)) }
+        if path.try_exists()? { Ok(()) } else { durable_file::replace(&path, &json::encode(self)) }
     }
 
     pub fn withdraw(state_dir: &Path) -> io::Result<()> {

@@ -114,7 +114,7 @@ impl MemberSession<'_> {
             }
             Some(Order::Assignment(assignment)) => {
                 let assignment = protocol::decode_assignment(&self.codec, assignment)?;
-                member.agent.tell(|agent| agent.logic.assign(assignment));
+                member.agent.tell(|agent| agent.assign(assignment));
                 member.memory.is_stale.notify_one();
             }
             Some(Order::Question(peer::Question { number, measure })) => {

@@ -15,7 +15,8 @@ use tpud_core::lease::{Recollection, Status};
 use super::{agent_task::AgentHandle, protocol};
 use crate::{
     convert::peer::{decode_status, encode_status},
-    store::{self, RecordCodec},
+    durable_file,
+    store::RecordCodec,
     wire::peer,
 };
 
@@ -60,7 +61,7 @@ impl Memory {
         if now != *written {
             let (path, stored) =
                 (self.path.clone(), peer::Memory { format: FORMAT_VERSION, held: Some(held), statuses: now.1.clone() });
-            tokio::task::spawn_blocking(move || store::replace_file(&path, &stored.encode_to_vec())).await??;
+            tokio::task::spawn_blocking(move || durable_file::replace(&path, &stored.encode_to_vec())).await??;
             *written = now;
         }
         Ok(())

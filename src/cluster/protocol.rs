@@ -15,7 +15,7 @@ pub const VERSION: u32 = 2;
 
 pub fn encode_assignment(codec: &RecordCodec, assignment: &Assignment) -> peer::Assignment {
     let duty = |lease: &Arc<Lease>| peer::assignment::Duty {
-        lease: codec.encode(&Record::Lease(lease.clone())).1.unwrap_or_default(),
+        lease: codec.encode(&Record::Lease(lease.clone())).and_then(|(_, bytes)| bytes).unwrap_or_default(),
         round: (lease.phase == Phase::Confirming).then_some(lease.volatile.round),
     };
     let Assignment { ref leases, last_lease_id, last_fence } = *assignment;

@@ -2,9 +2,11 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use itertools::Itertools;
 use tpud_api::v1;
 use tpud_core::{
-    lease::{ChipSet, ChipState, Holder, Lease, Machine, Observation},
+    lease::{ChipSet, ChipState, Holder, Lease, Machine, Observation, SPOT_PREEMPTION, Scope},
+    text,
     topology::{Chip, Slot, Topology},
 };
 
@@ -55,9 +57,22 @@ impl<'a> Inventory<'a> {
         let shapes = self.machine.grid().largest_shapes(&self.grantable, MOST_SHAPES);
         v1::Summary {
             free_chips: self.machine.free().len() as i32,
-            waiters: self.machine.waiters().len() as i32,
+            waiters: self.machine.waiter_count() as i32,
+            warnings: self.warnings(),
             largest_free_shapes: shapes.iter().map(ToString::to_string).collect(),
         }
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        let id_of = |host| self.topology.chip_in(self.machine.grid().slot_range(Some(host)).start).host_id as i64;
+        let each = self.machine.warnings().flat_map(|(host, warnings)| {
+            let preemption = warnings.is_preempted.then_some(SPOT_PREEMPTION);
+            preemption.into_iter().chain(warnings.maintenance.as_deref()).map(move |warning| (warning, id_of(host)))
+        });
+        let grouped = each.into_group_map().into_iter().sorted();
+        grouped
+            .map(|(warning, hosts)| format!("{warning} (host {})", text::ranges(hosts.into_iter().sorted())))
+            .collect()
     }
 
     /// By id.
@@ -92,10 +107,13 @@ impl<'a> Inventory<'a> {
         let state = self.machine.chip_state(chip.slot);
         let unverified = observation.and_then(|seen| seen.unverified.as_deref());
         let elsewhere = (!self.machine.reach().contains(&chip.slot)).then_some("leased by its own host's daemon");
-        let unavailable = elsewhere.or(observation.and_then(|seen| seen.unavailable.as_deref()));
+        let unavailable = elsewhere.or(self.machine.why_unavailable(chip.slot));
         let occupied = lease.filter(|lease| lease.ending().is_some() && lease.is_in_use());
         let job = occupied.and_then(|lease| lease.job_on(self.machine.grid().host_of(chip.slot)));
         let job = job.map(|job| format!("its job, which began as pid {}, has not ended", job.pid));
+        let scheduler = occupied
+            .filter(|lease| lease.request.scope == Scope::UntilReleased)
+            .map(|_| "its scheduler has not released it");
         v1::ChipStatus {
             id: number(chip.id),
             state: chip_state(state).into(),
@@ -111,6 +129,7 @@ impl<'a> Inventory<'a> {
             reason: unavailable
                 .or(cordon.map(|reason| &**reason))
                 .or(job.as_deref())
+                .or(scheduler)
                 .or(unverified)
                 .unwrap_or_default()
                 .to_owned(),

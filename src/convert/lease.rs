@@ -1,17 +1,20 @@
 //! Leases, as the API spells them.
 
+use std::time::SystemTime;
+
 use itertools::Itertools;
 use tpud_api::{
     duration,
     error::{Code, Error, Reason},
     v1,
 };
-use tpud_core::lease::{Cause, Ending, Lease, Machine, Notice, Phase, Scope, Time};
+use tpud_core::lease::{Cause, Ending, Lease, Load, Machine, Notice, Phase, Scope, Time};
 
 use super::topology;
 use crate::{
     host::environment::{JobEnvironment, Split},
     platform::Platform,
+    store::Entry,
 };
 
 pub fn end_cause(cause: Cause) -> v1::EndCause {
@@ -31,6 +34,9 @@ pub fn end_cause(cause: Cause) -> v1::EndCause {
         Cause::NotConfirmed => v1::EndCause::NotConfirmed,
         Cause::BarrierTimedOut => v1::EndCause::BarrierTimedOut,
         Cause::RankFailed => v1::EndCause::RankFailed,
+        Cause::TimeLimit => v1::EndCause::TimeLimit,
+        Cause::Idle => v1::EndCause::Idle,
+        Cause::SpotPreempted => v1::EndCause::SpotPreempted,
         Cause::HostLost => v1::EndCause::HostLost,
     }
 }
@@ -52,6 +58,9 @@ pub fn cause(cause: v1::EndCause) -> Cause {
         v1::EndCause::NotConfirmed => Cause::NotConfirmed,
         v1::EndCause::BarrierTimedOut => Cause::BarrierTimedOut,
         v1::EndCause::RankFailed => Cause::RankFailed,
+        v1::EndCause::TimeLimit => Cause::TimeLimit,
+        v1::EndCause::Idle => Cause::Idle,
+        v1::EndCause::SpotPreempted => Cause::SpotPreempted,
         v1::EndCause::HostLost => Cause::HostLost,
     }
 }
@@ -91,7 +100,18 @@ pub fn notice(lease: &Lease, now: Time) -> Option<v1::Notice> {
 }
 
 /// What anyone may see.
-pub fn listed(platform: &Platform, lease: &Lease, queue_position: usize, now: Time) -> v1::Lease {
+pub fn listed(platform: &Platform, machine: &Machine, lease: &Lease, queue_position: usize, now: Time) -> v1::Lease {
+    let expected_start = lease.is_waiting().then(|| machine.expected_start(lease, now)).flatten();
+    v1::Lease { expected_wait: remaining(expected_start, now), ..described(platform, lease, queue_position, now) }
+}
+
+fn load(lease: &Lease, now: Time) -> Option<v1::Load> {
+    let Load { memory_used_bytes, memory_total_bytes, duty_cycle, .. } = lease.volatile.activity.load()?;
+    let idle_for = lease.volatile.activity.idle_since.map(|since| duration(now.saturating_sub(since)));
+    Some(v1::Load { memory_used_bytes, memory_total_bytes, duty_cycle, idle_for })
+}
+
+fn described(platform: &Platform, lease: &Lease, queue_position: usize, now: Time) -> v1::Lease {
     let request = &lease.request;
     let state = match lease.phase {
         Phase::Waiting => v1::LeaseState::Waiting,
@@ -102,6 +122,7 @@ pub fn listed(platform: &Platform, lease: &Lease, queue_position: usize, now: Ti
     let (ttl, linger) = match request.scope {
         Scope::Renewed { ttl } => (Some(duration(ttl)), None),
         Scope::Stream { linger } => (None, Some(duration(linger))),
+        Scope::UntilReleased => (None, None),
     };
     v1::Lease {
         id: lease.id.to_string(),
@@ -128,6 +149,17 @@ pub fn listed(platform: &Platform, lease: &Lease, queue_position: usize, now: Ti
         obstacle: String::new(),
         members: super::gang::members(platform, lease),
         simulated: platform.is_simulated(),
+        time_limit: lease.time_limit.map(duration),
+        time_left: remaining(lease.volatile.time_up_at.filter(|_| lease.phase == Phase::Active), now),
+        priority: request.priority.overall + request.priority.own,
+        expected_wait: None,
+        load: load(lease, now),
+        until_released: request.scope == Scope::UntilReleased,
+        overstayed: lease
+            .account
+            .ended
+            .filter(|_| lease.fence > 0)
+            .map(|ended| duration(ended.elapsed().unwrap_or_default())),
         gang: request.gang.as_ref().map(|gang| gang.name.to_string()).unwrap_or_default(),
     }
 }
@@ -141,7 +173,7 @@ pub fn held(
     queue_position: usize,
     now: Time,
 ) -> v1::Lease {
-    let mut view = listed(platform, lease, queue_position, now);
+    let mut view = listed(platform, machine, lease, queue_position, now);
     if lease.phase == Phase::Active {
         let seen = |slot| machine.observed_of(slot);
         // The ranks of a gang that 0.1.0 started tell their numbers from variables that are now a launcher's to set.
@@ -177,6 +209,36 @@ pub fn ended(platform: &Platform, lease: &Lease, how: &Ending) -> v1::Lease {
         ending: Some(v1::Ending { message: how.in_full().to_owned(), ..ending(how) }),
         notice: None,
         expires_in: None,
-        ..listed(platform, lease, 0, Time::ZERO)
+        time_left: None,
+        load: None,
+        ..described(platform, lease, 0, Time::ZERO)
+    }
+}
+
+pub fn past(platform: &Platform, entry: Entry) -> v1::PastLease {
+    let between = |from: SystemTime, to: SystemTime| duration(to.duration_since(from).unwrap_or_default());
+    let (ended, freed, was_granted) = (entry.ended(), entry.freed(), entry.fence > 0);
+    let Entry { id, fence, owner, name, labels, demand, since, account, hosted, preemptible, gang, .. } = entry;
+    v1::PastLease {
+        id: id.to_string(),
+        chips: topology::chips(&platform.topology, &account.chips),
+        ending: Some(ending(&entry.ending)),
+        exit_status: entry.ending.exit_status,
+        granted: was_granted.then(|| since.into()),
+        ended: Some(ended.into()),
+        waited: Some(if was_granted { duration(account.waited) } else { between(since, ended) }),
+        ran: was_granted.then(|| between(since, ended)),
+        overstayed: was_granted.then(|| between(ended, freed)),
+        chip_seconds: account.chip_seconds,
+        peak_memory_bytes: account.peak_memory_bytes,
+        mean_duty_cycle: account.mean_duty_cycle(),
+        fence,
+        owner,
+        name,
+        labels,
+        demand,
+        hosted,
+        preemptible,
+        gang,
     }
 }

@@ -3,7 +3,9 @@
 use std::time::{Duration, SystemTime};
 
 use tpud_api::error::{Code, Error};
-use tpud_core::lease::{Confirmation, Driver, Holder, JobReport, LeaseKey, Observation, Process, Secret, Status, View};
+use tpud_core::lease::{
+    Confirmation, Driver, Holder, JobReport, LeaseKey, Load, Observation, Process, Secret, Status, View, Warnings,
+};
 
 use crate::wire::peer;
 
@@ -100,6 +102,12 @@ pub fn encode_status((id, secret): &LeaseKey, status: &Status) -> peer::Status {
         driver_error: error.map(|it| peer::status::DriverError { code: it.code.0, message: it.message.clone() }),
         ended_job: status.ended_job.map(Into::into),
         outcome: status.outcome.as_ref().map(Into::into),
+        load: status.load.map(|Load { memory_used_bytes, memory_total_bytes, duty_cycle, is_idle }| peer::Load {
+            memory_used_bytes,
+            memory_total_bytes,
+            duty_cycle,
+            is_idle,
+        }),
     }
 }
 
@@ -112,6 +120,12 @@ pub fn decode_status(status: peer::Status) -> (LeaseKey, Status) {
         driver: status.driver_gone.then_some(Driver::Gone(error)).or(status.driver_open.then_some(Driver::Open)),
         ended_job: status.ended_job.map(Into::into),
         outcome: status.outcome.map(Into::into),
+        load: status.load.map(|peer::Load { memory_used_bytes, memory_total_bytes, duty_cycle, is_idle }| Load {
+            memory_used_bytes,
+            memory_total_bytes,
+            duty_cycle,
+            is_idle,
+        }),
     };
     ((status.lease_id, Secret::new(&status.secret)), decoded)
 }
@@ -119,15 +133,19 @@ pub fn decode_status(status: peer::Status) -> (LeaseKey, Status) {
 impl From<&View> for peer::View {
     fn from(view: &View) -> Self {
         let leases = view.leases.iter().map(|(key, status)| encode_status(key, status)).collect();
-        Self { chips: view.chips.iter().map(Into::into).collect(), leases }
+        let Warnings { is_preempted, ref maintenance, is_maintenance_due } = view.warnings;
+        let (chips, maintenance) =
+            (view.chips.iter().map(Into::into).collect(), maintenance.as_deref().map(Into::into));
+        Self { chips, leases, is_preempted, maintenance, is_maintenance_due }
     }
 }
 
 impl From<peer::View> for View {
-    fn from(peer::View { chips, leases }: peer::View) -> Self {
+    fn from(peer::View { chips, leases, is_preempted, maintenance, is_maintenance_due }: peer::View) -> Self {
         Self {
             chips: chips.into_iter().map(Into::into).collect(),
             leases: leases.into_iter().map(decode_status).collect(),
+            warnings: Warnings { is_preempted, maintenance: maintenance.map(Into::into), is_maintenance_due },
         }
     }
 }

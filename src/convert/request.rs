@@ -1,6 +1,9 @@
 //! Reads what callers ask for, and refuses what can never work.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, SystemTime},
+};
 
 use itertools::Itertools;
 use tpud_api::{
@@ -145,4 +148,18 @@ fn within_reach<'a>(platform: &Platform, host: &'a Host) -> Result<&'a Host> {
         fail!(INVALID_ARGUMENT, "this daemon leases only the chips of host {local}; ask the one on host {}", host.id);
     }
     Ok(host)
+}
+
+pub fn time(field: &str, given: Option<prost_types::Timestamp>) -> Result<Option<SystemTime>> {
+    given.map(SystemTime::try_from).transpose().map_err(|_| error!(INVALID_ARGUMENT, "{field} is not a time"))
+}
+
+/// `None` for the first page.
+pub fn page_token(written: &str) -> Result<Option<u64>> {
+    let number = Some(written).filter(|token| !token.is_empty()).map(str::parse).transpose();
+    number.map_err(|_| error!(INVALID_ARGUMENT, "page_token is not one that this daemon gave"))
+}
+
+pub fn page_size(given: i32) -> Result<usize> {
+    given.try_into().map_err(|_| error!(INVALID_ARGUMENT, "page_size is negative"))
 }

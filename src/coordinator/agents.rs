@@ -34,7 +34,7 @@ pub trait Agents: Send + Sync {
 #[tonic::async_trait]
 impl Agents for Agent {
     fn assign(&mut self, _: usize, assignment: &dyn Fn() -> Assignment) {
-        self.logic.assign(assignment());
+        Agent::assign(self, assignment());
     }
 
     fn look(&mut self, before_grant: bool) -> Option<Event> {

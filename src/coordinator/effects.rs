@@ -30,7 +30,8 @@ impl Task {
                 self.unlogged.push(effect);
             }
             Effect::JobEnded { .. } => self.unlogged.push(effect),
-            Effect::Welcome { host, session } => self.agents.welcome(host, session),
+            // It has gone ahead of the assignments.
+            Effect::Welcome { .. } => {}
             Effect::Adopted(lease) => {
                 let (owner, chips) = (lease.request.owner.name(), self.chip_ids(&lease));
                 tracing::warn!(

@@ -13,8 +13,8 @@ use tonic::Status;
 use tpud_api::error::{Result, error};
 use tpud_core::lease::{Event, Lease, Machine, Now, Time};
 
-use super::{Follower, Forwarder};
-use crate::outage;
+use super::{Follower, Forwarder, Journal};
+use crate::{outage, store::History};
 
 const RELEASE_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -47,14 +47,31 @@ pub struct Coordinator {
     pub(super) snapshots: watch::Receiver<Snapshot>,
     pub(super) revisions: broadcast::Sender<Snapshot>,
     pub(super) started: Instant,
+    pub(super) history: Option<Arc<History>>,
+    pub journal: watch::Sender<Journal>,
+    /// Tells this coordinator's journal from any other's.
+    pub term: u64,
 }
 
 impl Coordinator {
     /// For a daemon that does not lead its slice: it has no leases to show, and answers no request.
     pub fn absent(blank: Machine) -> Self {
         let (commands, snapshots) = (mpsc::unbounded_channel().0, watch::channel(Arc::new(blank)).1);
-        Self { commands, snapshots, revisions: broadcast::Sender::new(1), started: Instant::now() }
+        let (revisions, started, journal) = (broadcast::Sender::new(1), Instant::now(), Default::default());
+        Self { commands, snapshots, revisions, started, history: None, journal, term: 0 }
     }
+
+    pub fn history(&self) -> Result<&History, Status> {
+        self.history.as_deref().ok_or_else(outage::stopping)
+    }
+
+    /// The state, and the number that the journal's next happening will have.
+    pub fn begin_watching(&self) -> (Snapshot, u64) {
+        let mut begun = None;
+        self.journal.send_if_modified(|journal| begun.replace(journal.begin(self.snapshot())).is_some());
+        begun.expect("the closure has run")
+    }
+
     /// Returns once the change is durable. Dropping the future does not cancel the change.
     pub async fn request(&self, event: Event) -> Result<Outcome, Status> {
         self.send(event, None).await

@@ -10,6 +10,7 @@ mod agents;
 mod effects;
 mod followers;
 mod handle;
+mod journal;
 
 use std::{
     sync::Arc,
@@ -19,6 +20,7 @@ use std::{
 pub use agents::{Agents, Forwarder};
 pub use followers::{Follower, LeaseUpdate};
 pub use handle::{Coordinator, Snapshot};
+pub use journal::{Happening, Journal};
 use tokio::{
     sync::{broadcast, mpsc, watch},
     time::Instant,
@@ -84,8 +86,15 @@ impl Task {
         let (sender, commands) = mpsc::unbounded_channel();
         let snapshots = watch::Sender::new(Arc::new(machine.clone()));
         let revisions = broadcast::Sender::new(REVISIONS_KEPT);
-        let handle =
-            Coordinator { commands: sender, snapshots: snapshots.subscribe(), revisions, started: Instant::now() };
+        let handle = Coordinator {
+            commands: sender,
+            snapshots: snapshots.subscribe(),
+            revisions,
+            started: Instant::now(),
+            history: Some(store.history.clone()),
+            journal: Default::default(),
+            term: machine.revision(),
+        };
         let (followers, deferred, unlogged, retry_at, announce_at) = Default::default();
         Self {
             machine,
@@ -297,8 +306,22 @@ impl Task {
     /// Lets everyone know: readers first, so that whoever has a reply finds its change in the snapshot.
     fn conclude(&mut self, group: Vec<Command>, outcomes: Vec<Result<Option<Arc<Lease>>>>, out: Outbox) {
         let snapshot = Arc::new(self.machine.clone());
-        if self.snapshots.send_replace(snapshot.clone()).revision() != snapshot.revision() {
-            let waiters = snapshot.waiters().len() as u32;
+        for effect in &out.effects {
+            if let &Effect::Welcome { host, session } = effect {
+                self.agents.welcome(host, session);
+            }
+        }
+        // Before anyone can hear of a grant, since a guarded chip is opened to its holder here.
+        for host in out.reassigned {
+            self.agents.assign(host, &|| self.machine.assignment(host));
+        }
+        let mut is_new_revision = false;
+        self.handle.journal.send_if_modified(|journal| {
+            is_new_revision = self.snapshots.send_replace(snapshot.clone()).revision() != snapshot.revision();
+            journal.record(&snapshot, &out.effects)
+        });
+        if is_new_revision {
+            let waiters = snapshot.waiter_count() as u32;
             if waiters > 0 && self.announce_at.is_none() {
                 self.announce_at = Some(self.handle.time() + ANNOUNCE_AFTER + ANNOUNCE_AFTER_EACH * waiters);
             }
@@ -325,9 +348,6 @@ impl Task {
             replies.extend(reply.map(|reply| (reply, outcome)));
         }
         out.effects.into_iter().for_each(|effect| self.run_effect(effect));
-        for host in out.reassigned {
-            self.agents.assign(host, &|| self.machine.assignment(host));
-        }
         for (reply, outcome) in replies {
             // If the caller has gone, this drops its follower, which reports the hang-up.
             let _ = reply.send(outcome);

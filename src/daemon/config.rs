@@ -140,6 +140,22 @@ pub struct Config {
     #[serde_as(as = "Option<Parsed>")]
     chips_per_user: Option<usize>,
 
+    /// The longest time limit of a lease, and that of one which gives none [default: no limit]
+    #[arg(long, env = "TPUD_MAX_TIME", value_name = "TIME", help_heading = "Leasing")]
+    max_time: Option<Span>,
+
+    /// A lease whose chips have done nothing for this long gives way to a waiter, after a notice [default: never]
+    #[arg(long, env = "TPUD_IDLE_LIMIT", value_name = "TIME", help_heading = "Leasing")]
+    idle_limit: Option<Span>,
+
+    /// Waiters go by their owners' use, which counts for half after this long. 0 gives order of arrival [default: 7d]
+    #[arg(long, env = "TPUD_FAIR_SHARE_HALF_LIFE", value_name = "TIME", help_heading = "Leasing")]
+    fair_share_half_life: Option<Span>,
+
+    /// Let only the user who holds a chip open it. Root and containers are not stopped
+    #[arg(long, env = "TPUD_ENFORCE", value_parser = FalseyValueParser::new(), help_heading = "Leasing")]
+    pub enforce: bool,
+
     /// Who, besides admins, may run programs on hosted leases; `*` for every identified user
     #[arg(long, env = "TPUD_COMPUTE_USERS", value_name = "NAMES", value_delimiter = ',', help_heading = "Leasing")]
     #[serde_as(as = "OneOrMany<_>")]
@@ -199,6 +215,10 @@ impl Config {
             self.chips_per_user != Some(0),
             "--chips-per-user is 0, which would allow nothing; leave it out for no cap"
         );
+        for (flag, span) in [("--max-time", self.max_time), ("--idle-limit", self.idle_limit)] {
+            ensure!(span.is_none_or(|span| !span.0.is_zero()), "{flag} is 0; leave it out for no limit");
+        }
+        ensure!(self.limits.history_mib > 0, "limits.history_mib must be at least 1");
         ensure!(!self.keepalive().is_zero(), "--keepalive must be more than 0");
         let year = Duration::from_secs(365 * 24 * 3600);
         ensure!(
@@ -233,6 +253,10 @@ impl Config {
             state_dir: self.state_dir.or(file.state_dir),
             notice: self.notice.or(file.notice),
             chips_per_user: self.chips_per_user.or(file.chips_per_user),
+            max_time: self.max_time.or(file.max_time),
+            idle_limit: self.idle_limit.or(file.idle_limit),
+            fair_share_half_life: self.fair_share_half_life.or(file.fair_share_half_life),
+            enforce: self.enforce || file.enforce,
             compute_users: either(self.compute_users, file.compute_users),
             driver_path: either(self.driver_path, file.driver_path),
             no_confinement: self.no_confinement || file.no_confinement,
@@ -289,6 +313,7 @@ impl Config {
             pair_shape: self.pair_shape,
             library_timeout: self.library_timeout(),
             state_dir: self.state_dir()?,
+            enforce: self.enforce,
             sysroot,
         })
     }
@@ -319,6 +344,10 @@ impl Config {
             waiters: self.limits.waiters,
             prepare_within: self.library_timeout().saturating_add(Duration::from_secs(30)),
             host_lost_after: self.limits.host_silence.0,
+            max_time: self.max_time.map(|span| span.0),
+            idle_limit: self.idle_limit.map(|span| span.0),
+            half_life: Some(self.fair_share_half_life.map_or(Duration::from_hours(7 * 24), |span| span.0))
+                .filter(|it| !it.is_zero()),
         }
     }
 

@@ -45,6 +45,7 @@ fn shared(
         prober: daemon.discovery.clone(),
         limits: daemon.config.limits.clone(),
         compute_users: daemon.config.compute_users.clone(),
+        guards_chips: daemon.config.enforce,
         boot_id: boot_id.into(),
         peer_address: daemon.cluster.as_ref().map(|cluster| cluster.address().ip()),
         lacks_quorum: Arc::default(),
@@ -65,7 +66,7 @@ impl Leasing {
     async fn alone(daemon: &Daemon, folder: Folder, boot_id: String) -> anyhow::Result<Self> {
         let Daemon { config, discovery, hosted, metrics, .. } = daemon;
         let (registry, platform) = discovery.platforms()?;
-        let (store, records) = folder.load(platform.clone())?;
+        let (store, records) = folder.load(platform.clone(), config.limits.history_mib).await?;
         let watch = discovery.watch(&platform).await?;
         let agent = Agent::new(platform.clone(), watch, hosted.clone(), Default::default());
         let first_view = Event::Viewed { host: agent.host(), view: agent.view() };
@@ -76,6 +77,10 @@ impl Leasing {
         // So that a user database which is away as we start costs nobody their name.
         for owner in task.handle().snapshot().leases_after(0).map(|lease| &lease.request.owner) {
             owner.unix_user().inspect(|user| host::users::remember(user.uid, owner.name()));
+            if config.enforce {
+                // It is then known by the time that a waiter is back.
+                let _ = host::users::uid_of(owner, platform.rank_of(platform.topology.local_host()));
+            }
         }
 
         let (shared, stop) = (shared(daemon, registry, platform, task.handle(), boot_id), CancellationToken::new());

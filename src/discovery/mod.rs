@@ -14,8 +14,8 @@ mod subjects;
 use std::{
     env,
     fs::{self, File},
-    path::PathBuf,
-    sync::Arc,
+    path::{Path, PathBuf},
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -24,16 +24,21 @@ use itertools::Itertools;
 use parking_lot::Mutex;
 pub use probe::{Prober, under_lease};
 pub use slice::SliceMeasurement;
-use tokio::sync::Notify;
-use tpud_core::topology::{Shape, Slice};
+use tokio::sync::{Notify, watch};
+use tpud_core::{
+    lease::Warnings,
+    topology::{Shape, Slice},
+};
 
 use self::measurement::{Cache, Measurement};
 use crate::{
     backend::{self, LibrarySource, Source, Survey},
     host::{
-        self,
+        self, Facilities, cloud,
         description::Description,
         environment::{Changes, Variables},
+        guard::{self, Guard},
+        metadata::Metadata,
         pci::Board,
         watch::ChipWatch,
     },
@@ -56,6 +61,8 @@ pub struct Settings {
     pub library_timeout: Duration,
     pub sysroot: PathBuf,
     pub state_dir: PathBuf,
+    /// Whether only its holder may open a chip.
+    pub enforce: bool,
 }
 
 /// The TPU chips that this daemon, and no other, manages.
@@ -71,6 +78,7 @@ pub struct Discovery {
     claimed: Option<Claimed>,
     measurement: Mutex<Measurement>,
     remeasured: Notify,
+    warnings: OnceLock<watch::Receiver<Warnings>>,
 }
 
 impl Claimed {
@@ -109,7 +117,13 @@ impl Discovery {
             None => None,
         };
         let cached = claimed.as_ref().and_then(|claimed| claimed.cache.read()).unwrap_or_default();
-        let this = Self { settings, claimed, measurement: Mutex::new(cached), remeasured: Notify::new() };
+        let this = Self {
+            settings,
+            claimed,
+            measurement: Mutex::new(cached),
+            remeasured: Notify::new(),
+            warnings: OnceLock::new(),
+        };
         if this.claimed.is_none() {
             *this.measurement.lock() = this.take_measurement(this.settings.library_timeout).await;
         }
@@ -248,7 +262,7 @@ impl Discovery {
     }
 
     /// Starts to watch this host's chips.
-    pub async fn watch(&self, platform: &Arc<Platform>) -> anyhow::Result<ChipWatch> {
+    pub async fn watch(&self, platform: &Arc<Platform>) -> anyhow::Result<Facilities> {
         let stand_ins = self.settings.state_dir.join("dev");
         let board = self.claimed.as_ref().map(|claimed| &claimed.board).filter(|_| !platform.is_simulated());
         let pairs = match self.settings.pair_shape {
@@ -256,6 +270,16 @@ impl Discovery {
             None => self.measurement.lock().pairs.clone(),
         };
         let subjects = subjects::of(platform, board, &stand_ins, &pairs)?;
+        let nodes = subjects.iter().flat_map(|subject| subject.nodes.iter().flatten());
+        let (nodes, state_dir): (Vec<_>, _) = (nodes.map(|node| node.path.clone()).collect(), &self.settings.state_dir);
+        let guard = self.settings.enforce.then(|| Guard::start(&nodes, state_dir)).transpose()?;
+        if guard.is_none() {
+            guard::restore(&nodes, state_dir)?;
+        }
+        // A simulator has no business with the VM that it happens to run on.
+        let is_in_a_cloud = !platform.is_simulated() || self.settings.sysroot != Path::new("/");
+        let metadata = Metadata::if_allowed(&self.settings.sysroot).filter(|_| is_in_a_cloud);
+        let warnings = self.warnings.get_or_init(|| cloud::watch(metadata)).clone();
         let (numbering, sysroot) = (board.map(|board| board.numbering().clone()), self.settings.sysroot.clone());
         let platform = platform.clone();
         let look_at_the_bus = move || {
@@ -263,6 +287,6 @@ impl Discovery {
             board.keep_numbering(numbering);
             subjects::of(&platform, Some(&board), &stand_ins, &pairs).ok()
         };
-        Ok(ChipWatch::start(subjects, Box::new(look_at_the_bus)).await)
+        Ok(Facilities { chips: ChipWatch::start(subjects, Box::new(look_at_the_bus)).await, guard, warnings })
     }
 }

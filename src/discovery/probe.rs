@@ -7,7 +7,7 @@ use tpud_api::{
     error::{Error, error, fail},
     secret,
 };
-use tpud_core::lease::{Demand, Event, Principal, Request, Scope, Secret};
+use tpud_core::lease::{Demand, Event, Principal, Request, Secret};
 
 use super::Discovery;
 use crate::{convert, coordinator::Coordinator, platform::Platform};
@@ -42,19 +42,7 @@ pub async fn under_lease(
     if platform.is_simulated() {
         fail!(FAILED_PRECONDITION, "the simulator has nothing to measure");
     }
-    let request = Request {
-        caller: Principal::Probe,
-        owner: Principal::Probe,
-        request_id: None,
-        name: String::new(),
-        labels: Default::default(),
-        demand: Demand::Exactly(platform.reach().collect()),
-        scope: Scope::Stream { linger: Duration::ZERO },
-        hosted: false,
-        preemptible: false,
-        job: None,
-        gang: None,
-    };
+    let request = Request::new(Principal::Probe, Demand::Exactly(platform.reach().collect()));
     let acquire =
         Event::Acquire { request: Arc::new(request), wait, secret: Secret::new(&secret::generate()), boot_id: None };
     let mut follower = (coordinator.follow(acquire, None).await).map_err(|status| Error {

@@ -97,10 +97,14 @@ impl Etcd {
 
     /// Every key under a prefix that ends in a slash. It is read in pages, so nobody may be changing it.
     pub async fn list(&self, prefix: &str) -> Result<Vec<KeyValue>, Status> {
-        let range_end = end_of(prefix);
+        self.range(prefix.to_owned(), end_of(prefix)).await
+    }
+
+    /// From `first` up to, but not with, `range_end`.
+    pub async fn range(&self, first: String, range_end: String) -> Result<Vec<KeyValue>, Status> {
         let mut all: Vec<KeyValue> = Vec::new();
         loop {
-            let key = all.last().map_or_else(|| prefix.to_owned(), |last| format!("{}\0", last.key));
+            let key = all.last().map_or_else(|| first.clone(), |last| format!("{}\0", last.key));
             let request = RangeRequest { key, range_end: range_end.clone(), limit: PAGE_KEYS, ..Default::default() };
             let page: RangeResponse = self.call("/etcdserverpb.KV/Range", request).await?;
             all.extend(page.kvs);

@@ -60,6 +60,8 @@ pub struct PutRequest {
 pub struct DeleteRangeRequest {
     #[prost(string, tag = "1")]
     pub key: String,
+    #[prost(string, tag = "2")]
+    pub range_end: String,
 }
 
 #[derive(Clone, Oneof)]
@@ -156,7 +158,11 @@ impl RequestOp {
     }
 
     pub fn delete(key: &str) -> Self {
-        Self { request: Some(Request::DeleteRange(DeleteRangeRequest { key: key.to_owned() })) }
+        Self::delete_range(key.to_owned(), String::new())
+    }
+
+    pub fn delete_range(key: String, range_end: String) -> Self {
+        Self { request: Some(Request::DeleteRange(DeleteRangeRequest { key, range_end })) }
     }
 }
 

@@ -38,6 +38,17 @@ pub fn describing_variables() -> impl Iterator<Item = String> {
     names.map(str::to_owned)
 }
 
+/// How many processes a chip can have.
+fn seats_per_chip(platform: &Platform) -> usize {
+    if platform.topology.generation == Some(Generation::Tpu7x) { 2 } else { 1 }
+}
+
+/// Where a job that has the chip with this index may serve its metrics.
+pub fn metrics_ports(platform: &Platform, index: usize) -> impl Iterator<Item = u16> + use<> {
+    let seats = seats_per_chip(platform);
+    (index * seats..(index + 1) * seats).map(|seat| (FIRST_METRICS_PORT + seat) as u16)
+}
+
 /// To an environment.
 #[derive(Clone, Debug, Default)]
 pub struct Changes {
@@ -145,9 +156,8 @@ impl<'a> Job<'a> {
         this
     }
 
-    /// How many processes a chip can have.
     fn seats_per_chip(&self) -> usize {
-        if self.platform.topology.generation == Some(Generation::Tpu7x) { 2 } else { 1 }
+        seats_per_chip(self.platform)
     }
 
     fn seat(&self, process: &Process) -> usize {

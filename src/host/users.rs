@@ -1,10 +1,13 @@
 //! The names of this host's users. The user database may be on a network, and so be slow or away.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, task::Poll, time::Duration};
 
 use nix::unistd::{Uid, User};
 use parking_lot::Mutex;
-use tokio::time::{Instant, timeout_at};
+use tokio::{
+    sync::{Notify, futures::Notified},
+    time::{Instant, timeout_at},
+};
 use tokio_util::sync::CancellationToken;
 use tpud_core::{lease::Principal, text};
 
@@ -70,4 +73,56 @@ fn begin_look_up(uid: u32) -> LookUp {
         drop(finishing);
     });
     LookUp { began: Instant::now(), done }
+}
+
+/// The uid that a name was last found to have, if any, and when it was last asked after.
+type Found = (Poll<Option<u32>>, Instant);
+
+static UIDS: Mutex<BTreeMap<String, Found>> = Mutex::new(BTreeMap::new());
+static UID_FOUND: Notify = Notify::const_new();
+
+/// A principal's account on this host, if it has one. It never blocks: it is pending until the first look-up has ended.
+pub fn uid_of(principal: &Principal, this_host: usize) -> Poll<Option<u32>> {
+    let name = match principal {
+        Principal::Unix { user, .. } if user.host == this_host => return Poll::Ready(Some(user.uid)),
+        Principal::Anonymous | Principal::Probe => return Poll::Ready(None),
+        named => named.name(),
+    };
+    if let Some(uid) = Principal::uid_in_name(name) {
+        return Poll::Ready(Some(uid));
+    }
+    let mut uids = UIDS.lock();
+    let last = uids.get(name).copied();
+    let found = last.map_or(Poll::Pending, |(found, _)| found);
+    if last.is_none_or(|(found, asked)| found.is_ready() && asked.elapsed() > FRESH_FOR) {
+        uids.insert(name.to_owned(), (found, Instant::now()));
+        let name = name.to_owned();
+        tokio::task::spawn_blocking(move || {
+            // As for names, an answer outlasts failures.
+            let earlier = if let Poll::Ready(uid) = found { uid } else { None };
+            let uid = User::from_name(&name).ok().flatten().map(|user| user.uid.as_raw()).or(earlier);
+            UIDS.lock().insert(name, (Poll::Ready(uid), Instant::now()));
+            UID_FOUND.notify_waiters();
+        });
+    }
+    found
+}
+
+/// Returns when a look-up that [`uid_of`] has begun ends, at any time after this is called.
+pub fn next_uid_found() -> Notified<'static> {
+    UID_FOUND.notified()
+}
+
+/// Returns once [`uid_of`] has an answer, unless the database is slow.
+pub async fn find_uid(principal: &Principal, this_host: usize) {
+    let found = async {
+        loop {
+            let next = next_uid_found();
+            if uid_of(principal, this_host).is_ready() {
+                break;
+            }
+            next.await;
+        }
+    };
+    let _or_go_on_without = timeout_at(Instant::now() + PATIENCE, found).await;
 }

@@ -84,7 +84,7 @@ pub fn fork_keeper() -> io::Result<Role> {
 }
 
 /// Gives the child's pid to the parent.
-fn fork() -> io::Result<Option<Pid>> {
+pub(super) fn fork() -> io::Result<Option<Pid>> {
     // SAFETY: there is only one thread, so the child may do anything.
     Ok(match unsafe { unistd::fork() }? {
         ForkResult::Parent { child } => Some(child),
@@ -145,7 +145,7 @@ fn compare_with(witness: &mut Witness, signals: &SignalFd) -> io::Result<(Vec<(S
     Ok((ours, theirs))
 }
 
-fn set_default(signal: Signal) -> nix::Result<()> {
+pub(super) fn set_default(signal: Signal) -> nix::Result<()> {
     // SAFETY: the default action runs no code of ours.
     unsafe { signal::signal(signal, SigHandler::SigDfl) }.map(drop)
 }

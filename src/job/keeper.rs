@@ -21,7 +21,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::{
     Front, kept_for_the_keeper, let_go_of_input_and_output,
-    link::{GroupSignals, Signals},
+    link::{GroupSignals, Signals, is_interruption},
     passed_on, tree,
 };
 use crate::host::{jobs, process};
@@ -60,6 +60,7 @@ pub struct Job<'a> {
     kill_at: Option<Instant>,
     /// Our children that have had their TERM.
     warned: HashSet<Pid>,
+    was_interrupted: bool,
 }
 
 impl<'a> Job<'a> {
@@ -87,7 +88,19 @@ impl<'a> Job<'a> {
         let (status, warned) = (failure.as_ref().map(StartError::status), HashSet::new());
         let (commands, first_to_fail, kill_at) = (running.clone(), None, None);
         Ok((
-            Self { front, signals, group_signals, group, running, status, commands, first_to_fail, kill_at, warned },
+            Self {
+                front,
+                signals,
+                group_signals,
+                group,
+                running,
+                status,
+                commands,
+                first_to_fail,
+                kill_at,
+                warned,
+                was_interrupted: false,
+            },
             failure,
         ))
     }
@@ -109,6 +122,11 @@ impl<'a> Job<'a> {
     /// Its place among the commands.
     pub fn first_to_fail(&self) -> Option<usize> {
         self.first_to_fail
+    }
+
+    /// Whether its user has told it to stop.
+    pub fn was_interrupted(&self) -> bool {
+        self.was_interrupted || self.group_signals.has_interruption()
     }
 
     pub fn has_processes(&self) -> bool {
@@ -156,12 +174,14 @@ impl<'a> Job<'a> {
         let kill_at = self.kill_at;
         tokio::select! {
             signal = self.signals.next() => {
+                self.was_interrupted |= is_interruption(signal);
                 for &pid in self.running.iter().filter(|_| passed_on().contains(signal)) {
                     // Until it is reaped the pid is our child's, which may have become another user's.
                     let _ = kill(pid, signal);
                 }
             }
             signal = self.group_signals.next() => {
+                self.was_interrupted |= is_interruption(signal);
                 // A command that has made a group of its own, as `timeout` does, has missed it.
                 let groups = self.running.iter().filter_map(|&pid| getpgid(Some(pid)).ok());
                 groups.filter(|&group| group != self.group).unique().for_each(|group| _ = killpg(group, signal));

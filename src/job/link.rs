@@ -27,6 +27,10 @@ pub struct Front {
     pub(super) inherited_mask: SigSet,
 }
 
+pub(super) fn is_interruption(signal: Signal) -> bool {
+    matches!(signal, Signal::SIGINT | Signal::SIGTERM | Signal::SIGHUP | Signal::SIGQUIT)
+}
+
 /// Signals that are blocked, as they arrive.
 pub(super) struct Signals(SignalFd, Readiness);
 
@@ -54,6 +58,11 @@ impl GroupSignals<'_> {
     fn take(&self) -> io::Result<Option<Signal>> {
         let (mut pipe, mut number) = (self.0, [0]);
         Ok(if pipe.read(&mut number)? == 0 { None } else { Some(Signal::try_from(i32::from(number[0]))?) })
+    }
+
+    /// Among those that have not been taken yet.
+    pub fn has_interruption(&self) -> bool {
+        std::iter::from_fn(|| self.take().ok().flatten()).any(is_interruption)
     }
 
     pub async fn next(&self) -> Signal {
@@ -85,7 +94,7 @@ impl Front {
         Ok(signals)
     }
 
-    fn is_alive(&self) -> bool {
+    pub fn is_alive(&self) -> bool {
         poll(&mut [PollFd::new(self.lifeline.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(0)
     }
 

@@ -13,10 +13,13 @@
 //! The keeper blocks every signal that it reads before it starts any thread, so no thread can take one from it.
 
 #[allow(unsafe_code)]
+mod background;
+#[allow(unsafe_code)]
 mod front;
 #[allow(unsafe_code)]
 mod keeper;
 mod link;
+mod rerun;
 mod tree;
 #[allow(unsafe_code)]
 mod witness;
@@ -28,6 +31,7 @@ use std::{
     process::{ExitCode, ExitStatus},
 };
 
+pub use background::{Detached, detach};
 pub use front::{Role, fork_keeper};
 pub use keeper::Job;
 pub use link::Front;
@@ -38,6 +42,7 @@ use nix::{
     },
     unistd::{dup2_stdin, dup2_stdout},
 };
+pub use rerun::Rerun;
 
 /// What people and programs send to a job.
 fn passed_on() -> SigSet {

@@ -130,9 +130,9 @@ impl Caller {
     /// The process behind a `local_job`, if its host's daemon can see it.
     pub async fn job(&self, asked: &v1::HoldRequest) -> Result<Option<Process>> {
         let claimed = asked.process.map(|v1::Process { pid, start_ticks }| Process { pid, start_ticks });
-        let is_new_or_a_rank = asked.lease_id.is_empty() || !asked.gang.is_empty();
+        let needs_a_job = asked.lease_id.is_empty() || !asked.gang.is_empty() || asked.guest;
         let found = match (&self.origin, claimed) {
-            _ if !asked.local_job || !is_new_or_a_rank => return Ok(None),
+            _ if !asked.local_job || !needs_a_job => return Ok(None),
             (Origin::Forwarded { via, .. }, _) => return Ok(via.job),
             (&Origin::UnixSocket { pid: Some(pid) }, _) => {
                 blocking::within(PROCESS_PATIENCE, move || Ok(process::identify(pid))).await

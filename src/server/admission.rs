@@ -7,7 +7,7 @@ use tpud_api::{
     secret, v1,
 };
 use tpud_core::{
-    lease::{Demand, Event, Gang, Principal, Process, Rank, Request, Scope, Secret},
+    lease::{Demand, Event, Gang, Principal, Priority, Process, Rank, Request, Scope, Secret},
     text,
     text::LONGEST_NAME,
     topology::Host,
@@ -17,11 +17,13 @@ use super::{Caller, Shared};
 use crate::{
     convert::request,
     credentials::{Digest, Role},
+    host::users,
 };
 
 /// Everyone on loopback shares one name, so their request ids must be as hard to guess as a secret.
 const SHORTEST_ANONYMOUS_REQUEST_ID: usize = 16;
 const DEFAULT_BARRIER: Duration = Duration::from_secs(60);
+const LONGEST_TIME_LIMIT: Duration = Duration::from_hours(24 * 365);
 
 impl Shared {
     /// The host whose daemon the caller has asked.
@@ -69,7 +71,7 @@ impl Shared {
         caller.is_on_this_host().then(|| caller.via().map_or(&self.boot_id, |via| &via.boot_id).clone())
     }
 
-    pub(super) fn new_request(
+    pub(super) async fn new_request(
         &self,
         caller: &Caller,
         asked: v1::HoldRequest,
@@ -102,6 +104,19 @@ impl Shared {
             owner => caller.require(Role::Admin, "acquiring for someone else").map(|()| Principal::new(owner, None))?,
         };
 
+        if self.guards_chips {
+            // So that the chips can be opened to the owner before the grant is acknowledged.
+            users::find_uid(&owner, self.platform.rank_of(self.platform.topology.local_host())).await;
+        }
+
+        let time_limit = request::duration("time_limit", asked.time_limit, LONGEST_TIME_LIMIT)?;
+        if time_limit.is_some_and(|limit| limit.is_zero()) {
+            fail!(INVALID_ARGUMENT, "the time limit is 0; leave it out for none");
+        }
+        let priority = match caller.role {
+            Role::Admin => Priority { overall: asked.priority, own: 0 },
+            _ => Priority { overall: 0, own: asked.priority },
+        };
         let barrier = self.bounded("barrier", asked.barrier)?.unwrap_or(DEFAULT_BARRIER);
         let request = Arc::new(Request {
             caller: caller.principal.clone(),
@@ -122,6 +137,9 @@ impl Shared {
             scope,
             hosted: asked.hosted,
             preemptible: asked.preemptible,
+            supervised: asked.supervised && asked.local_job,
+            time_limit,
+            priority,
         });
         let secret = Secret::new(&secret::generate());
         Ok(match rank {

@@ -1,7 +1,8 @@
 //! `LeaseService`.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use futures_util::StreamExt;
 use itertools::Itertools;
 use prost::Message;
 use tonic::{Request, Response, codegen::BoxStream};
@@ -10,13 +11,14 @@ use tpud_api::{
     v1::{self, lease_service_server::LeaseService},
 };
 use tpud_core::{
-    lease::{self, Event, Lease, LeaseId, Phase, Scope},
+    lease::{Event, Lease, LeaseId, Phase, Process, Scope},
     text,
     topology::Host,
 };
 
 use super::{
     Caller, Shared,
+    lease_watch::is_wanted,
     route::{Route, Routing},
 };
 use crate::{
@@ -63,7 +65,16 @@ impl Shared {
         Ok(lease)
     }
 
-    /// `only` is the host of a gang's rank, which is shown its own part.
+    fn ttl(&self, given: Option<prost_types::Duration>) -> Result<Option<Duration>> {
+        match self.bounded("ttl", given)? {
+            Some(ttl) if ttl.is_zero() => {
+                fail!(INVALID_ARGUMENT, "ttl is 0; leave it out for {}", text::span(DEFAULT_TTL))
+            }
+            ttl => Ok(ttl),
+        }
+    }
+
+    /// `only` is the host of a gang's rank or of a guest, which is shown its own part.
     fn hold_response(&self, update: &LeaseUpdate, split: Split, only: Option<&Host>) -> Result<v1::HoldResponse> {
         let (LeaseUpdate { lease, queue_position, ending }, platform) = (update, &self.platform);
         // Not before the grant: if the gang fails to start, no host may take that for success.
@@ -102,12 +113,17 @@ fn split(per_chip: bool) -> Split {
 impl LeaseService for Service {
     async fn acquire(&self, request: Request<v1::AcquireRequest>) -> Reply<v1::AcquireResponse> {
         let (caller, asked) = (Caller::of(&request, Role::User)?, request.into_inner());
-        let ttl = self.0.bounded("ttl", asked.ttl)?.unwrap_or(DEFAULT_TTL.min(self.0.limits.ttl.0));
-        if ttl.is_zero() {
-            fail!(INVALID_ARGUMENT, "ttl is 0; leave it out for {}", text::span(DEFAULT_TTL));
-        }
+        let scope = if asked.until_released {
+            caller.require(Role::Admin, "until_released")?;
+            if asked.ttl.is_some() || asked.time_limit.is_some() {
+                fail!(INVALID_ARGUMENT, "a lease that lasts until it is released has no ttl or time_limit");
+            }
+            Scope::UntilReleased
+        } else {
+            Scope::Renewed { ttl: self.0.ttl(asked.ttl)?.unwrap_or(DEFAULT_TTL.min(self.0.limits.ttl.0)) }
+        };
         let (coordinator, split) = (&self.0.coordinator, split(asked.per_chip));
-        let event = self.0.new_request(&caller, asked.into(), None, Scope::Renewed { ttl })?;
+        let event = self.0.new_request(&caller, asked.into(), None, scope).await?;
         let mut follower = coordinator.follow(event, caller.forwarder()).await?;
         let lease = follower.granted().await?;
         follower.finish();
@@ -120,6 +136,9 @@ impl LeaseService for Service {
     async fn hold(&self, request: Request<v1::HoldRequest>) -> Reply<Self::HoldStream> {
         let (caller, asked) = (Caller::of(&request, Role::User)?, request.into_inner());
         let job = caller.job(&asked).await?;
+        if asked.guest {
+            return self.hold_as_guest(caller, asked, job).await;
+        }
         let (split, rank) = (split(asked.per_chip), self.0.rank(&caller, &asked, job)?);
         let is_rank = rank.is_some();
         let event = if asked.lease_id.is_empty() {
@@ -127,7 +146,7 @@ impl LeaseService for Service {
                 fail!(INVALID_ARGUMENT, "for Hold, ttl is another name for linger; give just one");
             }
             let linger = self.0.bounded("linger", asked.linger.or(asked.ttl))?.unwrap_or_default();
-            self.0.new_request(&caller, asked, job, Scope::Stream { linger })?
+            self.0.new_request(&caller, asked, job, Scope::Stream { linger }).await?
         } else {
             let (machine, id) = (self.0.coordinator.snapshot(), request::lease_id(&asked.lease_id)?);
             caller.check_holds(machine.past_gang(id).map_or_else(|| machine.live_lease(id), Ok)?, &asked.secret)?;
@@ -144,7 +163,7 @@ impl LeaseService for Service {
                 }
                 let response = shared.hold_response(&update, split, is_rank.then(|| shared.host_of(&caller)))?;
                 let waiting = response.lease.as_ref().filter(|lease| lease.queue_position > 0);
-                let wait = waiting.map(|lease| (lease.queue_position, lease.obstacle.clone()));
+                let wait = waiting.map(|lease| (lease.queue_position, lease.obstacle.clone(), lease.expected_wait.is_some()));
                 if wait.is_none() || wait != last_wait {
                     last_wait = wait;
                     yield response;
@@ -158,7 +177,8 @@ impl LeaseService for Service {
 
     async fn renew(&self, request: Request<v1::RenewRequest>) -> Reply<v1::RenewResponse> {
         let id = self.0.held_lease(&request, &request.get_ref().lease_id, &request.get_ref().secret)?.id;
-        let lease = self.0.coordinator.request(Event::Renew(id)).await?.lease;
+        let renewal = self.0.ttl(request.get_ref().ttl)?.map_or(Event::Renew(id), |ttl| Event::SetTtl { id, ttl });
+        let lease = self.0.coordinator.request(renewal).await?.lease;
         let (lease, now) =
             (lease.ok_or_else(|| error!(Reason::LeaseEnded, "lease {id} has ended"))?, self.0.coordinator.time());
         Ok(Response::new(v1::RenewResponse {
@@ -171,10 +191,25 @@ impl LeaseService for Service {
         let (caller, asked) = (Caller::of(&request, Role::User)?, request.get_ref());
         let report = request::job_report(asked)?;
         let (machine, id) = (self.0.coordinator.snapshot(), request::lease_id(&asked.lease_id)?);
-        let lease = if asked.job_ended { machine.lease(id) } else { machine.live_lease(id) }?;
+        let lease = machine.lease(id)?;
+        let is_a_schedulers = lease.request.scope == Scope::UntilReleased && !asked.guest_only;
+        if !asked.job_ended && !is_a_schedulers {
+            machine.live_lease(id)?;
+        }
         caller.check_holds(lease, &asked.secret)?;
-        let release = if asked.rank_only && lease.request.gang.is_some() {
-            Event::RankEnded { id, host: self.0.platform.rank_of(self.0.host_of(&caller)), report }
+        // Its owner could otherwise free the chips under a job that the scheduler still counts on them for.
+        if is_a_schedulers && asked.secret.trim().is_empty() {
+            caller.require(Role::Admin, "ending a scheduler's lease without its secret")?;
+        }
+        let host = self.0.platform.rank_of(self.0.host_of(&caller));
+        let release = if asked.guest_only && !asked.job_ended {
+            return Ok(Response::new(v1::ReleaseResponse {}));
+        } else if asked.guest_only {
+            Event::GuestLeft { id, host, exit_status: asked.exit_status }
+        } else if asked.cancel {
+            Event::Cancel { id, by: caller.account().clone() }
+        } else if asked.rank_only && lease.request.gang.is_some() {
+            Event::RankEnded { id, host, report }
         } else {
             let by = Some(caller.account().clone()).filter(|by| !by.is(&lease.request.owner));
             Event::Release { id, by, report }
@@ -190,33 +225,23 @@ impl LeaseService for Service {
         let (platform, position, now) = (&self.0.platform, machine.queue_position(lease), self.0.coordinator.time());
         let view = match caller.check_holds(lease, &asked.secret) {
             Ok(()) => view::held(platform, &machine, lease, Split::LeftToLauncher, position, now),
-            Err(_) if asked.secret.is_empty() => view::listed(platform, lease, position, now),
+            Err(_) if asked.secret.is_empty() => view::listed(platform, &machine, lease, position, now),
             Err(refusal) => return Err(refusal.into()),
         };
         Ok(Response::new(v1::GetLeaseResponse { lease: Some(view) }))
     }
 
     async fn list_leases(&self, request: Request<v1::ListLeasesRequest>) -> Reply<v1::ListLeasesResponse> {
-        let asked = request.get_ref();
-        let after = match asked.page_token.as_str() {
-            "" => 0,
-            token => {
-                token.parse().map_err(|_| error!(INVALID_ARGUMENT, "page_token is not one that this daemon gave"))?
-            }
-        };
-        let page_size =
-            usize::try_from(asked.page_size).map_err(|_| error!(INVALID_ARGUMENT, "page_size is negative"))?;
-        let is_wanted = |request: &lease::Request| {
-            (asked.owner.is_empty() || request.owner.name() == asked.owner.trim())
-                && asked.labels.iter().all(|(key, value)| request.labels.get(key) == Some(value))
-        };
-
+        let (caller, asked) = (Caller::of(&request, Role::Reader)?, request.get_ref());
+        let (after, page_size) = (request::page_token(&asked.page_token)?, request::page_size(asked.page_size)?);
         let (machine, now) = (self.0.coordinator.snapshot(), self.0.coordinator.time());
-        let mut position = machine.waiters().take_while(|waiter| waiter.id <= after).count();
+        // The queue is gone through only as far as this page needs.
+        let (mut queue, mut positions) = (machine.waiters().zip(1..), HashMap::new());
         let (mut page, mut bytes) = (v1::ListLeasesResponse::default(), 0);
-        for lease in machine.leases_after(after) {
-            position += usize::from(lease.is_waiting());
-            if !is_wanted(&lease.request) {
+        for lease in machine.leases_after(after.unwrap_or(0)) {
+            if !is_wanted(lease, &asked.owner, &asked.labels)
+                || (asked.mine && !caller.account().is(&lease.request.owner))
+            {
                 continue;
             }
             if let Some(last) =
@@ -225,7 +250,14 @@ impl LeaseService for Service {
                 page.next_page_token = last.id.clone();
                 break;
             }
-            let view = view::listed(&self.0.platform, lease, if lease.is_waiting() { position } else { 0 }, now);
+            while lease.is_waiting()
+                && !positions.contains_key(&lease.id)
+                && let Some((waiter, position)) = queue.next()
+            {
+                positions.insert(waiter.id, position);
+            }
+            let view =
+                view::listed(&self.0.platform, &machine, lease, positions.get(&lease.id).copied().unwrap_or(0), now);
             bytes += view.encoded_len();
             page.leases.push(view);
         }
@@ -251,9 +283,43 @@ impl LeaseService for Service {
         let notice = lease.and_then(|lease| view::notice(&lease, self.0.coordinator.time()));
         Ok(Response::new(v1::RevokeResponse { notice, draining: self.draining_chips(id) }))
     }
+
+    type WatchLeasesStream = BoxStream<v1::WatchLeasesResponse>;
+
+    async fn watch_leases(&self, request: Request<v1::WatchLeasesRequest>) -> Reply<Self::WatchLeasesStream> {
+        Ok(Response::new(self.0.clone().watch_leases(request.into_inner()).boxed()))
+    }
+
+    async fn list_history(&self, request: Request<v1::ListHistoryRequest>) -> Reply<v1::ListHistoryResponse> {
+        self.0.list_history(request.into_inner()).await.map(Response::new)
+    }
+
+    async fn get_usage(&self, request: Request<v1::GetUsageRequest>) -> Reply<v1::GetUsageResponse> {
+        self.0.get_usage(request.into_inner()).await.map(Response::new)
+    }
 }
 
 impl Service {
+    async fn hold_as_guest(
+        &self,
+        caller: Caller,
+        asked: v1::HoldRequest,
+        job: Option<Process>,
+    ) -> Reply<BoxStream<v1::HoldResponse>> {
+        let shared = self.0.clone();
+        let lease = shared.lease_held_by(&caller, &asked.lease_id, &asked.secret)?;
+        let job =
+            job.ok_or_else(|| error!(FAILED_PRECONDITION, "a guest is a local_job that its host's daemon can see"))?;
+        let (id, host) = (lease.id, shared.platform.rank_of(shared.host_of(&caller)));
+        shared.coordinator.request(Event::GuestCame { id, host, job }).await?;
+        let respond = move |update: LeaseUpdate| {
+            let response = shared.hold_response(&update, split(asked.per_chip), Some(shared.host_of(&caller)))?;
+            // The secret is its keeper's to give.
+            Ok(v1::HoldResponse { secret: asked.secret.clone(), ..response })
+        };
+        Ok(Response::new(self.0.clone().follow_as_guest(lease).map(move |update| respond(update?)).boxed()))
+    }
+
     async fn revoke_by_force(&self, id: LeaseId, message: Arc<str>) -> Reply<v1::RevokeResponse> {
         let coordinator = &self.0.coordinator;
         coordinator.request(Event::RevokeByForce { id, message: message.clone() }).await?;

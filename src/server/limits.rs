@@ -38,6 +38,9 @@ pub struct Limits {
     /// Large replies that have been prepared and not yet read.
     #[serde_as(as = "Parsed")]
     pub unread_mib_per_user: usize,
+    /// The oldest of the history is dropped beyond this. On a slice it is at most 16.
+    #[serde_as(as = "Parsed")]
+    pub history_mib: usize,
     /// The host memory that a hosted lease gets for each of its chips. By default, half of it all is shared out.
     #[serde_as(as = "Option<Parsed>")]
     pub hosted_mib_per_chip: Option<u64>,
@@ -56,6 +59,7 @@ impl Default for Limits {
             streams_per_connection: 16_384,
             calls_per_user: 25_000,
             unread_mib_per_user: 512,
+            history_mib: 256,
             hosted_mib_per_chip: None,
         }
     }

@@ -7,8 +7,10 @@ mod context;
 mod feed;
 mod gate;
 pub mod health;
+mod history;
 mod inventory;
 mod lease;
+mod lease_watch;
 mod limits;
 pub mod listen;
 mod prepared;
@@ -57,6 +59,7 @@ pub struct Shared {
     pub limits: Limits,
     /// Who may run programs, besides admins.
     pub compute_users: Vec<String>,
+    pub guards_chips: bool,
     pub boot_id: Arc<str>,
     /// Where the other hosts of its slice reach this one.
     pub peer_address: Option<IpAddr>,

@@ -10,12 +10,14 @@ use std::{
     collections::{BTreeMap, HashMap},
     fs::{self, File},
     io,
+    ops::Range,
     os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
 };
 
 use rusqlite::{Connection, OptionalExtension, config::DbConfig};
 
+use super::history::{Filing, Shelf};
 use crate::takeover;
 
 pub const FORMAT_VERSION: i32 = 1;
@@ -149,6 +151,26 @@ fn read_rows(database: &Connection) -> rusqlite::Result<Rows> {
     database.prepare("SELECT key, value FROM records")?.query_map([], |row| Ok((row.get(0)?, row.get(1)?)))?.collect()
 }
 
+fn read_history(database: &Connection, shelf: Shelf, keys: Range<u64>) -> rusqlite::Result<Vec<(u64, Vec<u8>)>> {
+    let query = format!("SELECT key, value FROM {} WHERE key >= ?1 AND key < ?2 ORDER BY key", shelf.name());
+    let bounds = [keys.start, keys.end].map(u64::cast_signed);
+    database
+        .prepare_cached(&query)?
+        .query_map(bounds, |row| Ok((i64::cast_unsigned(row.get(0)?), row.get(1)?)))?
+        .collect()
+}
+
+fn file(database: &Connection, filing: &Filing) -> rusqlite::Result<usize> {
+    match filing {
+        Filing::Put(shelf, key, value) => database
+            .prepare_cached(&format!("REPLACE INTO {} VALUES (?1, ?2)", shelf.name()))?
+            .execute((key.cast_signed(), value)),
+        Filing::DropBelow(shelf, key) => database
+            .prepare_cached(&format!("DELETE FROM {} WHERE key < ?1", shelf.name()))?
+            .execute([key.cast_signed()]),
+    }
+}
+
 fn identities(folder: &Path) -> io::Result<Vec<(u64, u64)>> {
     FILES.iter().map(|name| folder.join(name).metadata().map(|file| identity(&file))).collect()
 }
@@ -181,6 +203,7 @@ impl Embedded {
             )));
         }
 
+        make_shelves(&database)?;
         let log = File::open(folder.join(LOG))?;
         // A daemon that was killed may have left a commit unsynced, which must not be acknowledged as it is.
         log.sync_data()?;
@@ -195,9 +218,19 @@ impl Embedded {
     }
 
     /// All or nothing, and on disk when it returns.
-    pub fn commit(&mut self, changes: Changes) -> Result<(), CommitError> {
-        self.commit_to_open_files(changes)?;
+    pub(super) fn commit(&mut self, changes: Changes, filings: &[Filing]) -> Result<(), CommitError> {
+        self.commit_to_open_files(changes, filings)?;
         self.keep_in_place().map_err(CommitError::Displaced)
+    }
+
+    pub(super) fn read_history(&self, shelf: Shelf, keys: Range<u64>) -> rusqlite::Result<Vec<(u64, Vec<u8>)>> {
+        read_history(&self.database, shelf, keys)
+    }
+
+    pub(super) fn last_in_history(&self, shelf: Shelf) -> rusqlite::Result<Option<u64>> {
+        let last: Option<i64> =
+            self.database.query_row(&format!("SELECT max(key) FROM {}", shelf.name()), [], |row| row.get(0))?;
+        Ok(last.map(i64::cast_unsigned))
     }
 
     /// They have a table of their own, which state from 0.1.0 lacks.
@@ -247,19 +280,25 @@ impl Embedded {
             fs::remove_file(path)?;
         }
 
-        self.database = open_database(&self.path.join(DATABASE), false)?;
+        let removed = std::mem::replace(&mut self.database, open_database(&self.path.join(DATABASE), false)?);
+        make_shelves(&self.database)?;
+        let mut history = Vec::new();
+        for shelf in [Shelf::Entries, Shelf::Digests] {
+            let rows = read_history(&removed, shelf, 0..i64::MAX as u64)?;
+            history.extend(rows.into_iter().map(|(key, value)| Filing::Put(shelf, key, value)));
+        }
         self.log = File::open(self.path.join(LOG))?;
         self.identities = identities(&self.path)?;
         chip_addresses.map(|addresses| self.keep_chip_addresses(&addresses)).transpose()?;
         self.seal.checksum = 0;
         self.checksums.clear();
         let everything = rows.into_iter().map(|(key, value)| (key, Some(value))).collect();
-        self.commit_to_open_files(everything).map_err(io::Error::other)?;
+        self.commit_to_open_files(everything, &history).map_err(io::Error::other)?;
         Ok(sync_folder(&self.path)?)
     }
 
-    fn commit_to_open_files(&mut self, changes: Changes) -> Result<(), CommitError> {
-        if let Err(error) = self.write(&changes) {
+    fn commit_to_open_files(&mut self, changes: Changes, filings: &[Filing]) -> Result<(), CommitError> {
+        if let Err(error) = self.write(&changes, filings) {
             // SQLite has already rolled back after some errors, and then this fails harmlessly.
             let _ = self.database.execute_batch("ROLLBACK");
             return Err(error.into());
@@ -276,7 +315,7 @@ impl Embedded {
         Ok(())
     }
 
-    fn write(&mut self, changes: &Changes) -> rusqlite::Result<()> {
+    fn write(&mut self, changes: &Changes, filings: &[Filing]) -> rusqlite::Result<()> {
         let mut seal = Seal { commit: self.seal.commit + 1, ..self.seal };
         let mut put = self.database.prepare_cached(
             "INSERT INTO records VALUES (?1, ?2) ON CONFLICT (key) DO UPDATE SET value = excluded.value",
@@ -291,6 +330,7 @@ impl Embedded {
                 self.database.prepare_cached("DELETE FROM records WHERE key = ?1")?.execute([key])?;
             }
         }
+        filings.iter().try_for_each(|filing| file(&self.database, filing).map(drop))?;
         put.execute((SEAL_KEY, seal.encode().as_bytes()))?;
         self.database.prepare_cached("COMMIT")?.execute([])?;
         self.seal = seal;
@@ -320,8 +360,20 @@ fn open_database(path: &Path, must_exist: bool) -> Result<Connection, OpenError>
     database.execute_batch("PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 256")?;
     // All that FULL adds to this is an fsync of the log after each commit. We use fdatasync, which skips the inode.
     database.execute_batch("PRAGMA synchronous = NORMAL")?;
-    match database.pragma_query_value(None, "quick_check", |row| row.get::<_, String>(0))? {
-        verdict if verdict == "ok" => Ok(database),
-        verdict => Err(OpenError::Damaged(verdict.replace('\n', " "))),
+    // The history may be large, and no lease rests on it. So it is neither checked here nor sealed.
+    let verdict: String = database.query_row("PRAGMA quick_check(records)", [], |row| row.get(0))?;
+    if verdict != "ok" {
+        return Err(OpenError::Damaged(verdict.replace('\n', " ")));
     }
+    Ok(database)
+}
+
+/// State from 0.1.0 lacks them.
+fn make_shelves(database: &Connection) -> rusqlite::Result<()> {
+    [Shelf::Entries, Shelf::Digests].into_iter().try_for_each(|shelf| {
+        let table = shelf.name();
+        database.execute_batch(&format!(
+            "CREATE TABLE IF NOT EXISTS {table} (key INTEGER PRIMARY KEY, value BLOB NOT NULL)"
+        ))
+    })
 }

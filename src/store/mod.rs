@@ -2,13 +2,11 @@
 
 mod compaction;
 mod embedded;
+mod history;
 mod record;
 mod shared;
 
 use std::{
-    fs::{self, File},
-    io::{self, Write},
-    os::unix::fs::OpenOptionsExt,
     path::Path,
     sync::Arc,
     time::{Duration, Instant},
@@ -16,6 +14,7 @@ use std::{
 
 use anyhow::{Context, bail};
 pub use compaction::{Compactor, Uncompacted};
+pub use history::{Entry, History, Query};
 use parking_lot::Mutex;
 pub use record::{Decoded, RecordCodec};
 pub use shared::Term;
@@ -27,6 +26,7 @@ use tpud_core::{
 
 use self::{
     embedded::{Changes, CommitError, Embedded, OpenError, Rows},
+    history::{Archive, Filing, MOST_MIB_IN_ETCD, Writer},
     shared::Shared,
 };
 use crate::{blocking::Worker, platform::Platform};
@@ -34,16 +34,6 @@ use crate::{blocking::Worker, platform::Platform};
 /// Handing a commit to another thread and back wakes two idle cores. While commits are this quick, that would be a
 /// large part of their time, and making them in place delays nobody noticeably.
 const QUICK_COMMIT: Duration = Duration::from_millis(1);
-
-/// Replaces a small private file whole, and durably.
-pub fn replace_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let draft = path.with_extension("new");
-    let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-    file.write_all(bytes)?;
-    file.sync_all()?;
-    fs::rename(draft, path)?;
-    File::open(path.parent().unwrap_or(path))?.sync_all()
-}
 
 /// A state folder that this daemon has locked and checked.
 pub struct Folder {
@@ -60,20 +50,21 @@ impl Folder {
     }
 
     /// Reads the state as being about this platform's chips.
-    pub fn load(mut self, platform: Arc<Platform>) -> anyhow::Result<(Store, Vec<Record>)> {
+    pub async fn load(mut self, platform: Arc<Platform>, history_mib: usize) -> anyhow::Result<(Store, Vec<Record>)> {
         let codec = RecordCodec::new(platform);
         let (records, obsolete) = decode(&codec, self.rows).context(self.described.clone())?;
         if !obsolete.is_empty() {
-            self.embedded.commit(obsolete).context(self.described)?;
+            self.embedded.commit(obsolete, &[]).context(self.described.clone())?;
         }
         let embedded = Arc::new(Mutex::new(self.embedded));
+        let archive = Archive::Embedded(Arc::downgrade(&embedded));
         let backing = Backing::Embedded {
             embedded,
             typical_commit: QUICK_COMMIT,
             is_lost: false,
             writer: Worker::new("tpud-store"),
         };
-        Ok((Store { codec, backing }, records))
+        Ok((Store::new(codec, backing, archive, history_mib).await.context(self.described)?, records))
     }
 
     pub fn chip_addresses(&self) -> anyhow::Result<Option<Vec<u8>>> {
@@ -85,7 +76,7 @@ impl Folder {
     }
 
     pub fn has_leases_or_cordons(&self) -> bool {
-        self.rows.values().any(|bytes| record::counters(bytes).is_none())
+        self.rows.values().any(|bytes| record::is_lease_or_cordon(bytes))
     }
 
     /// For a daemon that is to lease through etcd: the last fence given here, unless a lease given here still binds.
@@ -102,7 +93,7 @@ impl Folder {
     pub fn raise_fence(&mut self, fence: u64) -> anyhow::Result<()> {
         let stored = self.counters();
         let (key, value) = record::encode_counters(Counters { last_fence: stored.last_fence.max(fence), ..stored });
-        self.embedded.commit(Changes::from([(key, value)])).context(self.described.clone())
+        self.embedded.commit(Changes::from([(key, value)]), &[]).context(self.described.clone())
     }
 
     fn counters(&self) -> Counters {
@@ -144,20 +135,36 @@ enum Backing {
     Shared(Shared),
 }
 
+enum Change {
+    /// `None` deletes the key.
+    Row(String, Option<Vec<u8>>),
+    History(Filing),
+}
+
 pub struct Store {
-    codec: RecordCodec,
+    codec: Arc<RecordCodec>,
     backing: Backing,
+    chronicle: Writer,
+    pub history: Arc<History>,
 }
 
 impl Store {
+    async fn new(codec: RecordCodec, backing: Backing, archive: Archive, history_mib: usize) -> Result<Self> {
+        let (codec, chronicle) = (Arc::new(codec), Writer::open(&archive, history_mib).await?);
+        Ok(Self { history: Arc::new(History::new(archive, codec.clone())), codec, backing, chronicle })
+    }
+
     /// A slice's state, for the daemon that has just been elected. The inner error is for state that cannot be read.
     pub async fn of_slice(
         term: Term,
         compactor: Compactor,
         platform: Arc<Platform>,
+        history_mib: usize,
     ) -> Result<anyhow::Result<(Self, Vec<Record>)>> {
         let (codec, (shared, rows)) = (RecordCodec::new(platform), Shared::open(term, compactor).await?);
-        Ok(decode(&codec, rows).map(|(records, _)| (Self { codec, backing: Backing::Shared(shared) }, records)))
+        let (decoded, archive) = (decode(&codec, rows), shared.archive());
+        let store = Self::new(codec, Backing::Shared(shared), archive, history_mib.min(MOST_MIB_IN_ETCD)).await?;
+        Ok(decoded.map(|(records, _)| (store, records)))
     }
 
     /// Whether what is stored may differ from what this daemon knows, so that it must answer nothing more from it.
@@ -185,20 +192,33 @@ impl Store {
     /// Returns how long it took. After an error nothing has been stored, unless the store [is lost](Self::is_lost).
     pub async fn commit(&mut self, records: &[Record]) -> Result<Duration> {
         let (started, is_in_place) = (Instant::now(), self.commits_in_place());
-        match &mut self.backing {
-            Backing::Shared(shared) => {
-                // The counters go first, so that no stored lease is ever ahead of them.
-                let is_counters = |record: &&Record| matches!(record, Record::Counters(_));
-                let ordered =
-                    records.iter().rfind(is_counters).into_iter().chain(records.iter().filter(|it| !is_counters(it)));
-                shared.commit(ordered.map(|record| self.codec.encode(record)).collect()).await?;
+        // The counters go first, so that no stored lease is ever ahead of them.
+        let is_counters = |record: &&Record| matches!(record, Record::Counters(_));
+        let ordered = records.iter().rfind(is_counters).into_iter().chain(records.iter().filter(|it| !is_counters(it)));
+        let (mut changes, mut chronicle) = (Vec::new(), None);
+        for record in ordered {
+            changes.extend(self.codec.encode(record).map(|(key, value)| Change::Row(key, value)));
+            if let Record::History(lease) = record
+                && let Some(entry) = self.codec.encode_entry(lease)
+            {
+                let filings = chronicle.get_or_insert_with(|| self.chronicle.clone()).append(&entry);
+                changes.extend(filings.into_iter().map(Change::History));
             }
+        }
+        match &mut self.backing {
+            Backing::Shared(shared) => shared.commit(changes).await?,
             Backing::Embedded { embedded, typical_commit, is_lost, writer } => {
-                let changes: Changes = records.iter().map(|record| self.codec.encode(record)).collect();
+                let (mut rows, mut filings) = (Changes::new(), Vec::new());
+                for change in changes {
+                    match change {
+                        Change::Row(key, value) => _ = rows.insert(key, value),
+                        Change::History(filing) => filings.push(filing),
+                    }
+                }
                 let embedded = embedded.clone();
                 let commit = move || {
                     let started = Instant::now();
-                    embedded.lock().commit(changes).map(|()| started.elapsed())
+                    embedded.lock().commit(rows, &filings).map(|()| started.elapsed())
                 };
                 let outcome = match is_in_place {
                     true => commit(),
@@ -217,6 +237,9 @@ impl Store {
                 })?;
                 *typical_commit = (*typical_commit * 15 + took) / 16;
             }
+        }
+        if let Some(chronicle) = chronicle {
+            self.chronicle = chronicle;
         }
         Ok(started.elapsed())
     }

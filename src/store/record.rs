@@ -10,8 +10,8 @@ use prost::Message;
 use tpud_api::v1;
 use tpud_core::{
     lease::{
-        Cause, Counters, Demand, Ending, Gang, Lease, LeaseId, Phase, Place, Principal, Process, Rank, RankState,
-        Record, Request, Revocation, Scope, Secret, Size, UnixUser, Volatile,
+        Account, Cause, Counters, Demand, Ending, Gang, Lease, LeaseId, Phase, Place, Principal, Priority, Process,
+        Rank, RankState, Record, Request, Revocation, Scope, Secret, Share, Size, UnixUser, Volatile,
     },
     topology::{Shape, Slot},
 };
@@ -20,7 +20,7 @@ use self::stored::{lease::Scope as StoredScope, record::Kind};
 use crate::{convert, platform::Platform};
 
 #[allow(clippy::all, unused_qualifications)]
-mod stored {
+pub(super) mod stored {
     tonic::include_proto!("tpud.store.v1");
 }
 
@@ -73,11 +73,11 @@ fn decode_rank(rank: &stored::Rank) -> Option<Rank> {
     })
 }
 
-fn encode_ending(ending: &Ending) -> stored::Ending {
-    // So that 0.1.0 can still open a state folder.
+pub(super) fn encode_ending(ending: &Ending) -> stored::Ending {
     let known_to_all = match ending.cause {
         Cause::JobFailed | Cause::Cancelled => Cause::Released,
         Cause::HostLost => Cause::RankFailed,
+        Cause::TimeLimit | Cause::Idle | Cause::SpotPreempted => Cause::Revoked,
         cause => cause,
     };
     stored::Ending {
@@ -89,14 +89,32 @@ fn encode_ending(ending: &Ending) -> stored::Ending {
     }
 }
 
-fn decode_ending(ending: stored::Ending) -> Option<Ending> {
+pub(super) fn decode_ending(ending: stored::Ending) -> Option<Ending> {
     let finer = v1::EndCause::try_from(ending.finer_cause).ok().filter(|&cause| cause != v1::EndCause::Unspecified);
     let cause = convert::lease::cause(finer.or(v1::EndCause::try_from(ending.cause).ok())?);
     Some(Ending { exit_status: ending.exit_status, forced: ending.forced, ..Ending::new(cause, ending.message) })
 }
 
+fn decode_revocation(stored::Revocation { message, grace_nanos, cause }: stored::Revocation) -> Revocation {
+    let cause = v1::EndCause::try_from(cause).ok().filter(|&cause| cause != v1::EndCause::Unspecified);
+    let cause = cause.map_or(Cause::Revoked, convert::lease::cause);
+    Revocation { cause, message: message.into(), grace: Duration::from_nanos(grace_nanos) }
+}
+
 fn nanos(duration: Duration) -> u64 {
     duration.as_nanos().try_into().unwrap_or(u64::MAX)
+}
+
+pub(super) fn unix_nanos(time: SystemTime) -> u64 {
+    nanos(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
+}
+
+pub(super) fn time_of(unix_nanos: u64) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_nanos(unix_nanos)
+}
+
+pub fn is_lease_or_cordon(bytes: &[u8]) -> bool {
+    !matches!(kind_of(bytes), Some(Kind::Counters(_) | Kind::Share(_)))
 }
 
 fn kind_of(bytes: &[u8]) -> Option<Kind> {
@@ -132,12 +150,23 @@ impl RecordCodec {
         Self { hardware: platform.hardware(), platform }
     }
 
-    /// The key, and the value unless the key is to be deleted.
-    pub fn encode(&self, record: &Record) -> (String, Option<Vec<u8>>) {
+    /// The key, and the value unless the key is to be deleted. `None` for what goes into the history instead.
+    pub fn encode(&self, record: &Record) -> Option<(String, Option<Vec<u8>>)> {
         let lease_key = |id: LeaseId| format!("lease/{id:016x}");
         let gang_key = |id: LeaseId| format!("gang/{id:016x}");
         let (key, kind) = match record {
-            &Record::Counters(counters) => return encode_counters(counters),
+            &Record::Counters(counters) => return Some(encode_counters(counters)),
+            Record::History(_) => return None,
+            Record::Share(owner, share) => {
+                let encode = |Share { chip_seconds, as_of }| {
+                    Kind::Share(stored::Share {
+                        owner: owner.to_string(),
+                        chip_seconds,
+                        as_of_unix_nanos: unix_nanos(as_of),
+                    })
+                };
+                (format!("share/{owner}"), share.map(encode))
+            }
             Record::Lease(lease) => (lease_key(lease.id), Some(Kind::Lease(self.encode_lease(lease)))),
             Record::Gone(id) => (lease_key(*id), None),
             Record::PastGang(lease) => (gang_key(lease.id), Some(Kind::PastGang(self.encode_lease(lease)))),
@@ -158,7 +187,7 @@ impl RecordCodec {
                 )
             }
         };
-        (key, kind.map(|kind| stored::Record { kind: Some(kind) }.encode_to_vec()))
+        Some((key, kind.map(|kind| stored::Record { kind: Some(kind) }.encode_to_vec())))
     }
 
     /// `None` if the bytes make no sense.
@@ -169,6 +198,10 @@ impl RecordCodec {
                 Some(&[chip]) => Decoded::Record(Record::Cordon { chip, reason: Some(cordon.reason.into()) }),
                 _ => Decoded::Dormant,
             },
+            Kind::Share(stored::Share { owner, chip_seconds, as_of_unix_nanos }) => Decoded::Record(Record::Share(
+                owner.into(),
+                Some(Share { chip_seconds, as_of: time_of(as_of_unix_nanos) }),
+            )),
             Kind::SkippedFences(skipped) => {
                 Decoded::Record(Record::SkippedFences(skipped.ranges.iter().map(|it| it.first..=it.last).collect()))
             }
@@ -211,7 +244,7 @@ impl RecordCodec {
             .collect()
     }
 
-    fn decode_chips(&self, hosts: &[stored::HostChips]) -> Option<Place> {
+    pub(super) fn decode_chips(&self, hosts: &[stored::HostChips]) -> Option<Place> {
         let slot = |(host, index): (&str, u32)| self.platform.host_named(host)?.slots.clone().nth(index as usize);
         let named = hosts.iter().flat_map(|chips| chips.indices.iter().map(|&index| (chips.host.as_str(), index)));
         Some(named.map(slot).collect::<Option<Vec<_>>>()?.into_iter().sorted_unstable().collect())
@@ -246,6 +279,35 @@ impl RecordCodec {
         Some(Demand::Any { size, host })
     }
 
+    pub(super) fn encode_account(&self, account: &Account) -> stored::Account {
+        stored::Account {
+            waited_nanos: nanos(account.waited),
+            chip_seconds: account.chip_seconds,
+            charged_until_unix_nanos: account.charged_until.map(unix_nanos),
+            is_closed: account.is_closed,
+            ended_unix_nanos: account.ended.map(unix_nanos),
+            chips: self.encode_chips(&account.chips),
+            peak_memory_bytes: account.peak_memory_bytes,
+            measured_seconds: account.measured_seconds,
+            duty_seconds: account.duty_seconds,
+        }
+    }
+
+    /// The history may have chips of other hardware, which are left out.
+    pub(super) fn decode_account(&self, account: stored::Account) -> Account {
+        Account {
+            waited: Duration::from_nanos(account.waited_nanos),
+            chip_seconds: account.chip_seconds,
+            charged_until: account.charged_until_unix_nanos.map(time_of),
+            is_closed: account.is_closed,
+            ended: account.ended_unix_nanos.map(time_of),
+            chips: self.decode_chips(&account.chips).unwrap_or_default(),
+            peak_memory_bytes: account.peak_memory_bytes,
+            measured_seconds: account.measured_seconds,
+            duty_seconds: account.duty_seconds,
+        }
+    }
+
     fn encode_lease(&self, lease: &Lease) -> stored::Lease {
         let (request, per_host) = (&lease.request, self.platform.topology.chips_per_host());
         let phase = match lease.phase {
@@ -269,6 +331,7 @@ impl RecordCodec {
             scope: Some(match request.scope {
                 Scope::Renewed { ttl } => StoredScope::TtlNanos(nanos(ttl)),
                 Scope::Stream { linger } => StoredScope::LingerNanos(nanos(linger)),
+                Scope::UntilReleased => StoredScope::UntilReleased(true),
             }),
             hosted: request.hosted,
             preemptible: request.preemptible,
@@ -276,10 +339,25 @@ impl RecordCodec {
             phase: phase.into(),
             chips: self.encode_chips(&lease.chips),
             fence: lease.fence,
-            since_unix_nanos: nanos(lease.since.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()),
+            since_unix_nanos: unix_nanos(lease.since),
             wait_nanos: nanos(lease.wait),
-            revocation: (lease.revocation.as_ref())
-                .map(|it| stored::Revocation { message: it.message.to_string(), grace_nanos: nanos(it.grace) }),
+            revocation: (lease.revocation.as_ref()).map(|it| stored::Revocation {
+                message: it.message.to_string(),
+                grace_nanos: nanos(it.grace),
+                cause: convert::lease::end_cause(it.cause).into(),
+            }),
+            supervised: request.supervised,
+            asked_time_limit_nanos: request.time_limit.map(nanos),
+            time_limit_nanos: lease.time_limit.map(nanos),
+            overall_priority: request.priority.overall,
+            own_priority: request.priority.own,
+            turn: lease.turn,
+            guests: lease
+                .guests
+                .iter()
+                .map(|(&host, &job)| (self.host_name(host * per_host), encode_process(job)))
+                .collect(),
+            account: Some(self.encode_account(&lease.account)),
             ending: lease.ending().map(encode_ending),
             job: request.job.map(encode_process),
             job_ended: lease.ending().is_some() && !lease.is_in_use(),
@@ -320,9 +398,13 @@ impl RecordCodec {
             scope: match lease.scope? {
                 StoredScope::TtlNanos(ttl) => Scope::Renewed { ttl: Duration::from_nanos(ttl) },
                 StoredScope::LingerNanos(linger) => Scope::Stream { linger: Duration::from_nanos(linger) },
+                StoredScope::UntilReleased(_) => Scope::UntilReleased,
             },
             hosted: lease.hosted,
             preemptible: lease.preemptible,
+            supervised: lease.supervised,
+            time_limit: lease.asked_time_limit_nanos.map(Duration::from_nanos),
+            priority: Priority { overall: lease.overall_priority, own: lease.own_priority },
             job: lease.job.map(decode_process),
             gang: (lease.gang.as_ref()).map(|gang| Gang {
                 name: gang.name.as_str().into(),
@@ -346,9 +428,16 @@ impl RecordCodec {
             phase,
             chips: self.decode_chips(&lease.chips)?,
             fence: lease.fence,
-            since: SystemTime::UNIX_EPOCH + Duration::from_nanos(lease.since_unix_nanos),
-            revocation: (lease.revocation)
-                .map(|it| Revocation { message: it.message.into(), grace: Duration::from_nanos(it.grace_nanos) }),
+            since: time_of(lease.since_unix_nanos),
+            revocation: lease.revocation.map(decode_revocation),
+            time_limit: lease.time_limit_nanos.map(Duration::from_nanos),
+            turn: lease.turn,
+            guests: lease
+                .guests
+                .iter()
+                .map(|(host, &job)| Some((self.host_rank(host)?, decode_process(job))))
+                .collect::<Option<_>>()?,
+            account: self.decode_account(lease.account.unwrap_or_default()),
             wait: Duration::from_nanos(lease.wait_nanos),
             ranks,
             volatile: Volatile::default(),

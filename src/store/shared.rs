@@ -10,22 +10,25 @@ use tokio::sync::watch;
 use tonic::Status;
 
 use super::{
-    Compactor,
+    Change, Compactor,
     embedded::{Changes, Rows},
+    history::{Archive, Filing, Shelf},
 };
 use crate::etcd::{
     Etcd,
     wire::{Compare, RequestOp, TxnRequest},
 };
 
-/// etcd allows 128 operations and 1.5 MiB. The head takes one, and no record comes near the remaining half MiB.
-const MOST_CHANGES: usize = 127;
+/// etcd allows 128 operations and 1.5 MiB. The rest are for the head, and for a lease's entry in the history, which must
+/// go with its deletion. No record comes near the remaining half MiB.
+const MOST_CHANGES: usize = 120;
 const MOST_BYTES: usize = 1 << 20;
 
 /// The right to write a slice's state, as won in an election.
 pub struct Term {
     pub etcd: Etcd,
     pub prefix: String,
+    pub history_prefix: String,
     pub head_key: String,
     /// Unique to this term.
     pub name: String,
@@ -37,6 +40,18 @@ impl Term {
     pub fn head(&self, writes: u64) -> String {
         format!("{} {writes}", self.name)
     }
+}
+
+pub(super) fn history_key(prefix: &str, shelf: Shelf, key: u64) -> String {
+    format!("{prefix}{}/{key:016x}", shelf.name())
+}
+
+/// What goes into one transaction.
+#[derive(Default)]
+struct Part {
+    changes: Changes,
+    filings: Vec<Filing>,
+    bytes: usize,
 }
 
 pub struct Shared {
@@ -53,36 +68,54 @@ impl Shared {
         Ok((Self { term, writes: 0, has_failed: false, compactor }, rows))
     }
 
+    pub(super) fn archive(&self) -> Archive {
+        Archive::Shared { etcd: self.term.etcd.clone(), prefix: self.term.history_prefix.clone() }
+    }
+
     pub fn is_lost(&self) -> bool {
         self.has_failed || *self.term.valid_until.borrow() < Instant::now()
     }
 
     /// Too many changes for one transaction are split, in order, so that what is stored is always a state that the
     /// machine has passed through. After an error the outcome is unknown, and the next term finds out.
-    pub async fn commit(&mut self, changes: Vec<(String, Option<Vec<u8>>)>) -> Result<(), Status> {
+    pub(super) async fn commit(&mut self, changes: Vec<Change>) -> Result<(), Status> {
         self.has_failed = true;
-        let (mut part, mut bytes) = (Changes::new(), 0);
-        for (key, value) in changes {
-            if part.len() == MOST_CHANGES || bytes > MOST_BYTES {
-                self.write(std::mem::take(&mut part), std::mem::take(&mut bytes)).await?;
+        let mut part = Part::default();
+        for change in changes {
+            match change {
+                Change::History(filing) => {
+                    part.bytes += if let Filing::Put(_, _, value) = &filing { value.len() } else { 0 };
+                    part.filings.push(filing);
+                }
+                Change::Row(key, value) => {
+                    if part.changes.len() + part.filings.len() >= MOST_CHANGES || part.bytes > MOST_BYTES {
+                        self.write(std::mem::take(&mut part)).await?;
+                    }
+                    let size = |value: &Option<Vec<u8>>| {
+                        self.term.prefix.len() + key.len() + value.as_ref().map_or(0, Vec::len)
+                    };
+                    part.bytes = part.bytes + size(&value) - part.changes.get(&key).map_or(0, size);
+                    part.changes.insert(key, value);
+                }
             }
-            let size =
-                |value: &Option<Vec<u8>>| self.term.prefix.len() + key.len() + value.as_ref().map_or(0, Vec::len);
-            bytes = bytes + size(&value) - part.get(&key).map_or(0, size);
-            part.insert(key, value);
         }
-        self.write(part, bytes).await?;
+        self.write(part).await?;
         self.has_failed = false;
         Ok(())
     }
 
-    async fn write(&mut self, changes: Changes, bytes: usize) -> Result<(), Status> {
-        let Term { etcd, prefix, head_key, .. } = &self.term;
+    async fn write(&mut self, Part { changes, filings, bytes }: Part) -> Result<(), Status> {
+        let Term { etcd, prefix, history_prefix, head_key, .. } = &self.term;
         let (before, after) = (self.term.head(self.writes), self.term.head(self.writes + 1));
-        let operations = changes.into_iter().map(|(key, value)| match value {
+        let rows = changes.into_iter().map(|(key, value)| match value {
             Some(value) => RequestOp::put(&format!("{prefix}{key}"), value, 0),
             None => RequestOp::delete(&format!("{prefix}{key}")),
         });
+        let key_of = |shelf, key| history_key(history_prefix, shelf, key);
+        let operations = rows.chain(filings.into_iter().map(|filing| match filing {
+            Filing::Put(shelf, key, value) => RequestOp::put(&key_of(shelf, key), value, 0),
+            Filing::DropBelow(shelf, key) => RequestOp::delete_range(key_of(shelf, 0), key_of(shelf, key)),
+        }));
         let answer = etcd.txn(TxnRequest {
             compare: vec![Compare::holds(head_key, before.as_bytes())],
             success: operations.chain([RequestOp::put(head_key, after.clone(), 0)]).collect(),

@@ -78,7 +78,7 @@ async fn sixty_four_clients_racing_for_four_chips_never_share_one() {
                 assert!(ids_of(&lease).iter().all(|&id| !in_use[id as usize].swap(true, SeqCst)), "shared: {lease:?}");
                 client
                     .leases()
-                    .renew(v1::RenewRequest { lease_id: lease.id.clone(), secret: granted.secret.clone() })
+                    .renew(v1::RenewRequest { lease_id: lease.id.clone(), secret: granted.secret.clone(), ttl: None })
                     .await
                     .unwrap();
                 ids_of(&lease).iter().for_each(|&id| in_use[id as usize].store(false, SeqCst));

@@ -84,6 +84,20 @@ impl LeaseService for Overbearing {
         Err(Status::unimplemented(""))
     }
 
+    type WatchLeasesStream = tonic::codegen::BoxStream<v1::WatchLeasesResponse>;
+
+    async fn watch_leases(&self, _: Request<v1::WatchLeasesRequest>) -> Reply<Self::WatchLeasesStream> {
+        Err(Status::unimplemented(""))
+    }
+
+    async fn list_history(&self, _: Request<v1::ListHistoryRequest>) -> Reply<v1::ListHistoryResponse> {
+        Err(Status::unimplemented(""))
+    }
+
+    async fn get_usage(&self, _: Request<v1::GetUsageRequest>) -> Reply<v1::GetUsageResponse> {
+        Err(Status::unimplemented(""))
+    }
+
     async fn revoke(&self, _: Request<v1::RevokeRequest>) -> Reply<v1::RevokeResponse> {
         Err(Status::unimplemented(""))
     }

@@ -335,7 +335,7 @@ async fn one_users_waiters_hold_up_nobody_else() {
     }
     // A watcher that does not read is the other way of filling a connection.
     let _unread = daemons[1].client.inventory().watch_inventory(v1::WatchInventoryRequest {}).await.unwrap();
-    let renewal = v1::RenewRequest { lease_id: theirs.lease.unwrap().id, secret: theirs.secret };
+    let renewal = v1::RenewRequest { lease_id: theirs.lease.unwrap().id, secret: theirs.secret, ttl: None };
     other.leases().renew(renewal).await.unwrap();
 }
 

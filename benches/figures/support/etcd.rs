@@ -63,7 +63,12 @@ pub async fn create(channel: &Channel, key: &str) {
 }
 
 pub async fn delete(channel: &Channel, key: &str) {
-    call::<()>(channel, "/etcdserverpb.KV/DeleteRange", DeleteRangeRequest { key: key.to_owned() }).await;
+    call::<()>(
+        channel,
+        "/etcdserverpb.KV/DeleteRange",
+        DeleteRangeRequest { key: key.to_owned(), ..Default::default() },
+    )
+    .await;
 }
 
 pub async fn read_chips(channel: &Channel) -> RangeResponse {

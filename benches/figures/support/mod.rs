@@ -5,6 +5,7 @@ pub mod etcd;
 pub mod measure;
 mod python;
 mod server;
+mod slurm;
 
 use std::{
     path::{Path, PathBuf},
@@ -13,6 +14,7 @@ use std::{
 
 pub use python::Python;
 pub use server::{CPU_PLUGIN, Server, free_address};
+pub use slurm::Slurm;
 use tpud::api::{self, v1};
 
 pub fn chips(count: i32) -> v1::AcquireRequest {

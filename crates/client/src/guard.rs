@@ -59,7 +59,7 @@ impl LeaseGuard {
         let (publish, known) = watch::channel(Known::default());
         let (keep, mut dropped) = oneshot::channel();
         let task = tokio::spawn(async move {
-            let (rank_only, mut last) = (!request.gang.is_empty(), publish.subscribe());
+            let (rank_only, guest_only, mut last) = (!request.gang.is_empty(), request.guest, publish.subscribe());
             let holding = hold(&client, request, publish);
             tokio::pin!(holding);
             let said = tokio::select! {
@@ -86,7 +86,16 @@ impl LeaseGuard {
                 return Ok(());
             }
             let failure = failure.unwrap_or_default();
-            let release = v1::ReleaseRequest { lease_id: lease.id, secret, job_ended, rank_only, failure, exit_status };
+            let release = v1::ReleaseRequest {
+                lease_id: lease.id,
+                secret,
+                job_ended,
+                rank_only,
+                failure,
+                exit_status,
+                guest_only,
+                cancel: false,
+            };
             match client.send_release(release).await {
                 Err(status) if status.code() != Code::NotFound => Err(status),
                 _ => Ok(()),

@@ -169,6 +169,24 @@ impl Client {
         }
     }
 
+    /// `ListHistory`, over as many pages as it takes to find `most`.
+    pub async fn history(
+        &self,
+        mut request: v1::ListHistoryRequest,
+        most: usize,
+    ) -> Result<Vec<v1::PastLease>, Status> {
+        let mut leases = Vec::new();
+        loop {
+            request.page_size = (most - leases.len()).try_into().unwrap_or(i32::MAX);
+            let page = self.leases().list_history(request.clone()).await?.into_inner();
+            leases.extend(page.leases);
+            if page.next_page_token.is_empty() || leases.len() >= most {
+                return Ok(leases);
+            }
+            request.page_token = page.next_page_token;
+        }
+    }
+
     /// Awaits a call that has no deadline. Once `wait` is over, it fails if the daemon answers nothing else either.
     pub async fn unless_silent<T>(
         &self,

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import datetime
 import math
 import os
 import secrets
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-import grpc
 from google.protobuf.duration_pb2 import Duration
+from google.protobuf.timestamp_pb2 import Timestamp
 
-from tpud import _channel, _retry
+from tpud import _channel, _interrupt, _streams, _timed
 from tpud._channel import Identity
 from tpud._connection import Connection
-from tpud._errors import InvalidRequest, LeaseLost, is_outage, translate
+from tpud._errors import InvalidRequest, LeaseLost
 from tpud._holder import Holder
 from tpud._lease import Lease
 from tpud.v1 import inventory_pb2, lease_pb2, topology_pb2
@@ -25,6 +25,7 @@ from tpud.v1 import inventory_pb2, lease_pb2, topology_pb2
 _FOR_EVER_SECONDS = 315_576_000_000
 # A broken TCP connection may be only the network. A broken Unix one is a dead process.
 _TCP_LINGER_SECONDS = 30
+_LARGEST_PAGE = 10_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,21 +94,19 @@ class Client:
 
     def watch(self) -> Iterator[inventory_pb2.WatchInventoryResponse]:
         """A snapshot, and then each change. After an outage of up to 30 s it goes on with a new snapshot."""
-        connection, backoff, patience = self._connection, _retry.Backoff(), 0.0
-        while True:
-            stream = connection.inventory.WatchInventory(
-                inventory_pb2.WatchInventoryRequest(), metadata=connection.metadata
-            )
-            try:
-                for change in stream:
-                    backoff, patience = _retry.Backoff(), _retry.GRACE_SECONDS
-                    yield change
-            except grpc.RpcError as failure:
-                if not is_outage(failure) or backoff.has_failed_for(patience):
-                    raise translate(failure) from None
-            finally:
-                stream.cancel()
-            time.sleep(backoff.next_pause())
+        connection, request = self._connection, inventory_pb2.WatchInventoryRequest()
+        return _streams.follow(lambda: connection.inventory.WatchInventory(request, metadata=connection.metadata))
+
+    def watch_leases(
+        self, *, owner: str = "", labels: Mapping[str, str] | None = None, resume_token: str = ""
+    ) -> Iterator[lease_pb2.WatchLeasesResponse]:
+        """A snapshot, and then each grant, notice and end. After an outage of up to 30 s it goes on where it was, or
+        else with a new snapshot."""
+        connection = self._connection
+        request = lease_pb2.WatchLeasesRequest(owner=owner, labels=labels, resume_token=resume_token)
+        for message in _streams.follow(lambda: connection.leases.WatchLeases(request, metadata=connection.metadata)):
+            request.resume_token = message.resume_token
+            yield message
 
     def fit(
         self,
@@ -150,6 +149,8 @@ class Client:
         name: str = "",
         labels: Mapping[str, str] | None = None,
         owner: str = "",
+        time_limit: float | None = None,
+        priority: int = 0,
         linger: float | None = None,
         on_notice: Callable[[lease_pb2.Notice | None], object] | None = None,
         on_lost: Callable[[LeaseLost], object] | None = None,
@@ -159,6 +160,7 @@ class Client:
         Give one of `chips`, `shape`, `chip_ids` and `ordinals`. Without `wait` (seconds, or `math.inf`) it raises
         `NoRoom` if they are taken. `hosted` has the daemon open the chips, for `Lease.jit`; `local` asks for those of
         the daemon's own host. `linger` is how long the lease outlasts a broken connection: over TCP, 30 s by default.
+        `time_limit` brings a notice that many seconds after the grant, and `priority` orders your own waiters.
 
         `on_notice` hears of a coming preemption or revocation, and gets `None` if that is withdrawn. `on_lost` hears
         when the lease has been taken away. Both are called on the lease's own thread, and should return soon.
@@ -179,17 +181,145 @@ class Client:
             name=name,
             labels=labels,
             owner=owner,
+            time_limit=_duration("time_limit", time_limit),
+            priority=priority,
             linger=_duration("linger", linger),
             request_id=secrets.token_hex(16),
             process=_this_process() if local else None,
         )
         holder = Holder(self._connection, request, on_notice, on_lost)
         try:
-            holder.wait_until_granted()
+            with _interrupt.by(holder.stop_waiting):
+                holder.wait_until_granted()
             return Lease(self._connection, holder)
         except BaseException:
             holder.release()
             raise
+
+    def reserve(
+        self,
+        chips: int | None = None,
+        *,
+        shape: str = "",
+        chip_ids: Sequence[int] = (),
+        ordinals: Sequence[int] = (),
+        host_id: int | None = None,
+        wait: float | None = None,
+        ttl: float | None = None,
+        until_released: bool = False,
+        hosted: bool = False,
+        per_chip: bool = False,
+        preemptible: bool = False,
+        name: str = "",
+        labels: Mapping[str, str] | None = None,
+        owner: str = "",
+        time_limit: float | None = None,
+        priority: int = 0,
+        request_id: str = "",
+    ) -> lease_pb2.AcquireResponse:
+        """As `acquire`, for a lease that outlives this process. It lasts for `ttl` seconds (60) from each `renew` or,
+        for an admin who says so, `until_released`. While it lives, the same `request_id` gives it again."""
+        request = lease_pb2.AcquireRequest(
+            chips=chips,
+            shape=shape,
+            chip_ids=chip_ids,
+            ordinals=ordinals,
+            host_id=host_id,
+            wait=_duration("wait", wait),
+            ttl=_duration("ttl", ttl),
+            until_released=until_released,
+            hosted=hosted,
+            per_chip=per_chip,
+            preemptible=preemptible,
+            name=name,
+            labels=labels,
+            owner=owner,
+            time_limit=_duration("time_limit", time_limit),
+            priority=priority,
+            request_id=request_id,
+        )
+        return _timed.acquire(self._connection, request)
+
+    def lease(self, lease_id: str, secret: str = "") -> lease_pb2.Lease:
+        """One lease, with its `env` if the caller could release it."""
+        request = lease_pb2.GetLeaseRequest(lease_id=lease_id, secret=secret)
+        return self._connection.ask(self._connection.leases.GetLease, request).lease
+
+    def renew(self, lease_id: str, secret: str = "", *, ttl: float | None = None) -> lease_pb2.RenewResponse:
+        """Gives a lease from `reserve` its full time again, and returns any notice. Its owner needs no secret."""
+        request = lease_pb2.RenewRequest(lease_id=lease_id, secret=secret, ttl=_duration("ttl", ttl))
+        return self._connection.ask(self._connection.leases.Renew, request)
+
+    def release(self, lease_id: str, secret: str = "", *, exit_status: int | None = None) -> None:
+        """Ends a lease. `exit_status` is its job's, for the history."""
+        request = lease_pb2.ReleaseRequest(lease_id=lease_id, secret=secret, exit_status=exit_status)
+        _timed.release(self._connection, request)
+
+    def cancel(self, lease_id: str, secret: str = "") -> None:
+        """Ends a lease or a wait whose job is not wanted any more."""
+        _timed.release(self._connection, lease_pb2.ReleaseRequest(lease_id=lease_id, secret=secret, cancel=True))
+
+    def revoke(
+        self, lease_id: str, reason: str = "", *, grace: float | None = None, force: bool = False
+    ) -> lease_pb2.RevokeResponse:
+        """Ends anyone's lease after `grace` seconds, by default the daemon's notice. For admins."""
+        span = Duration() if grace == 0 else _duration("grace", grace)
+        request = lease_pb2.RevokeRequest(lease_id=lease_id, reason=reason, grace=span, force=force)
+        return self._connection.ask(self._connection.leases.Revoke, request)
+
+    def cordon(self, chip_ids: Sequence[int] = (), *, host_ids: Sequence[int] = (), reason: str) -> list[int]:
+        """Keeps chips from being granted, and returns their ids. For admins."""
+        request = inventory_pb2.CordonRequest(chip_ids=chip_ids, host_ids=host_ids, reason=reason)
+        return list(self._connection.ask(self._connection.inventory.Cordon, request).chip_ids)
+
+    def uncordon(self, chip_ids: Sequence[int] = (), *, host_ids: Sequence[int] = ()) -> list[int]:
+        request = inventory_pb2.UncordonRequest(chip_ids=chip_ids, host_ids=host_ids)
+        return list(self._connection.ask(self._connection.inventory.Uncordon, request).chip_ids)
+
+    def history(
+        self,
+        lease_id: str = "",
+        *,
+        owner: str = "",
+        name: str = "",
+        labels: Mapping[str, str] | None = None,
+        chip_ids: Sequence[int] = (),
+        since: datetime.datetime | datetime.timedelta | None = None,
+        failed: bool = False,
+        limit: int = 100,
+    ) -> list[lease_pb2.PastLease]:
+        """The leases that have ended, latest first. `since` is a time, or how long ago."""
+        request = lease_pb2.ListHistoryRequest(
+            lease_id=lease_id,
+            owner=owner,
+            name=name,
+            labels=labels,
+            chip_ids=chip_ids,
+            since=_timestamp(since),
+            failed=failed,
+        )
+        leases = list[lease_pb2.PastLease]()
+        while len(leases) < limit:
+            request.page_size = min(limit - len(leases), _LARGEST_PAGE)
+            page = self._connection.ask(self._connection.leases.ListHistory, request)
+            leases += page.leases
+            if not page.next_page_token:
+                break
+            request.page_token = page.next_page_token
+        return leases
+
+    def usage(
+        self,
+        since: datetime.datetime | datetime.timedelta | None = None,
+        until: datetime.datetime | datetime.timedelta | None = None,
+    ) -> lease_pb2.GetUsageResponse:
+        """Each owner's chip-time, by default over all of the history."""
+        request = lease_pb2.GetUsageRequest(since=_timestamp(since), until=_timestamp(until))
+        return self._connection.ask(self._connection.leases.GetUsage, request)
+
+    def problems(self) -> inventory_pb2.ListProblemsResponse:
+        """What the daemon needs an admin to put right."""
+        return self._connection.ask(self._connection.inventory.ListProblems, inventory_pb2.ListProblemsRequest())
 
 
 def _this_process() -> lease_pb2.Process | None:
@@ -210,3 +340,14 @@ def _duration(name: str, seconds: float | None) -> Duration | None:
         raise InvalidRequest(f"{name} is {seconds!r}; give a number of seconds, or math.inf")
     fraction, whole = math.modf(min(seconds, _FOR_EVER_SECONDS))
     return Duration(seconds=int(whole), nanos=int(fraction * 1e9))
+
+
+def _timestamp(moment: datetime.datetime | datetime.timedelta | None) -> Timestamp | None:
+    if moment is None:
+        return None
+    if isinstance(moment, datetime.timedelta):
+        moment = datetime.datetime.now(datetime.timezone.utc) - moment
+    stamp = Timestamp()
+    # Python takes a time without a zone for local, and protobuf for UTC.
+    stamp.FromDatetime(moment.astimezone(datetime.timezone.utc))
+    return stamp

@@ -68,6 +68,9 @@ class Holder:
         if self.failure is not None and not self.lease.fence:
             raise self.failure
 
+    def stop_waiting(self) -> None:
+        self._settled.set()
+
     def _wait_left(self) -> float:
         return self._wait_until - time.monotonic()
 

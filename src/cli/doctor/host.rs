@@ -104,7 +104,15 @@ pub(super) fn nodes(report: &mut Report, board: &Board, sysroot: &Path) -> Vec<V
     } else if report.0.len() == before {
         report.ok("nodes", "every chip has its device node");
     }
+    let (guarded, forbidden): (Vec<_>, Vec<_>) =
+        forbidden.into_iter().partition(|(_, path)| host::guard::is_guarded(path));
     match list(&forbidden).as_str() {
+        "" if !guarded.is_empty() => report.add(
+            Verdict::Note,
+            "permissions",
+            "tpud guards the chips, so each opens only to the user who holds its lease",
+            "start jobs with `tpud run`; if the daemon has gone for good, `sudo tpud unguard` opens the chips to all",
+        ),
         "" => report.ok("permissions", "you may open the nodes that are there"),
         paths => report.add(
             Verdict::Problem,

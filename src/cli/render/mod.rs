@@ -67,6 +67,43 @@ pub fn notice(notice: &v1::Notice) -> String {
     if notice.remaining.is_some() { format!("{message}; ends in {}", span(notice.remaining)) } else { message }
 }
 
+/// One daemon's part of a picture of several.
+pub fn section(address: &str, picture: Result<&String, &anyhow::Error>) -> String {
+    match picture {
+        Ok(picture) => format!("== {address}\n{}\n", picture.trim_end()),
+        Err(error) => format!("== {address}\nDOWN: {}\n", text::printable(&super::output::explain(error))),
+    }
+}
+
+pub fn gibibytes(bytes: u64) -> String {
+    format!("{:.1}", bytes as f64 / f64::from(1 << 30))
+}
+
+/// "93% busy, 12.5/16.0 GiB".
+fn load(load: &v1::Load) -> String {
+    let work = match load.idle_for {
+        Some(idle_for) => Some(format!("idle for {}", whole_span(idle_for))),
+        None => load.duty_cycle.map(|percent| format!("{percent:.0}% busy")),
+    };
+    let memory = [load.memory_used_bytes, load.memory_used_bytes.and(load.memory_total_bytes)].into_iter().flatten();
+    let memory = Some(memory.map(gibibytes).join("/")).filter(|it| !it.is_empty()).map(|it| it + " GiB");
+    work.into_iter().chain(memory).join(", ")
+}
+
+fn whole_span(duration: prost_types::Duration) -> String {
+    span(Some(prost_types::Duration { nanos: 0, ..duration }))
+}
+
+pub fn expected_wait(lease: &v1::Lease) -> Option<String> {
+    lease.expected_wait.map(|wait| {
+        if wait.seconds > 0 {
+            format!("should start within {}", span(Some(wait)))
+        } else {
+            "should start soon".to_owned()
+        }
+    })
+}
+
 pub fn devices(devices: &[v1::Device]) -> String {
     let rows = devices.iter().map(|device| {
         let at = device.chip.unwrap_or_default();
@@ -93,9 +130,15 @@ pub fn leases(leases: &[v1::Lease]) -> String {
             (!lease.gang.is_empty()).then(|| format!("gang {}", lease.gang)),
             lease.hosted.then(|| "hosted".to_owned()),
             lease.preemptible.then(|| "preemptible".to_owned()),
+            lease.until_released.then(|| "until released".to_owned()),
+            (lease.priority != 0).then(|| format!("priority {}", lease.priority)),
+            lease.load.as_ref().map(load),
+            lease.time_left.map(|left| format!("{} left", span(Some(left)))),
+            expected_wait(lease),
             lease.expires_in.map(|left| format!("expires in {}", span(Some(left)))),
             lease.notice.as_ref().map(notice),
             lease.ending.as_ref().map(|ending| ending.message.clone()),
+            lease.overstayed.filter(|it| it.seconds > 0).map(|it| format!("overstayed by {}", whole_span(it))),
         ];
         let (state, chips) = match lease.queue_position {
             0 => (

@@ -55,8 +55,10 @@ impl Overview {
 
         let stale =
             if inventory.stale { "STALE: the slice has no leader, so this is the last that was heard.\n" } else { "" };
+        let warnings = inventory.summary.iter().flat_map(|summary| &summary.warnings);
+        let warnings: String = warnings.map(|warning| format!("WARNING: {}.\n", text::printable(warning))).collect();
         let mut sections =
-            vec![format!("{}\n{stale}", self.headline), map, format!("{legend}\nLargest free: {shapes}\n")];
+            vec![format!("{}\n{stale}{warnings}", self.headline), map, format!("{legend}\nLargest free: {shapes}\n")];
         if !leases.is_empty() {
             sections.push(shorten(super::leases(leases), "see `tpud leases`"));
         }

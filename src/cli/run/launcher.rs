@@ -67,13 +67,17 @@ fn starts_torch_xla_processes(script: &str) -> bool {
 pub async fn must_run_per_chip(client: &Client, arguments: &Arguments) -> anyhow::Result<bool> {
     let is_container = container::place_of_run(&arguments.command).is_some();
     let launcher = Launcher::of(&arguments.command).filter(|_| !is_container);
-    container::check(&arguments.command)?;
     if arguments.per_chip && (is_container || matches!(launcher, Some(Launcher::Torchrun { .. }))) {
         bail!("--per-chip would start this command once for each chip, and it starts its own processes; leave it out");
     }
     let Some(launcher) = launcher.filter(|_| !arguments.per_chip) else { return Ok(arguments.per_chip) };
-    let chips =
-        client.inventory().check_fit(v1::CheckFitRequest::from(&arguments.hold_request())).await?.into_inner().chips;
+    let request = arguments.hold_request();
+    let chips = if request.guest {
+        let asked = v1::GetLeaseRequest { lease_id: request.lease_id, secret: request.secret };
+        client.leases().get_lease(asked).await?.into_inner().lease.unwrap_or_default().chips
+    } else {
+        client.inventory().check_fit(v1::CheckFitRequest::from(&request)).await?.into_inner().chips
+    };
     let topology = client.topology().get_topology(v1::GetTopologyRequest::default()).await?.into_inner();
     if topology.flat || !(1..topology.chips_per_host() as usize).contains(&chips.len()) {
         return Ok(false);

@@ -1,29 +1,34 @@
 //! `tpud run`.
 
 mod container;
+mod detach;
 mod launcher;
+mod nested;
 mod rank;
 mod supervise;
 mod wait;
 
 use std::{
+    env,
     ffi::OsString,
+    ops::ControlFlow,
     path::{Path, PathBuf},
     process::{Command, ExitCode, ExitStatus, Stdio},
 };
 
 use tpud_api::v1;
 
-use self::{container::Container, launcher::TorchAdapter, wait::Turn};
+use self::{container::Container, detach::Background, launcher::TorchAdapter, supervise::Outcome, wait::Turn};
 use super::{
     arguments::{self, FOR_EVER, duration},
     environment,
+    output::note_without_blocking,
     session::{self, Options},
 };
 use crate::{
     credentials::Digest,
     host::command,
-    job::{self, Front, Role},
+    job::{self, Front, Rerun, Role},
     span::Span,
 };
 
@@ -31,6 +36,15 @@ use crate::{
 pub struct Arguments {
     #[command(flatten)]
     request: arguments::Request,
+    /// Run in this lease, which someone has taken for you. It is neither renewed nor released
+    #[arg(long, value_name = "ID", group = "what", conflicts_with_all = ["host", "name", "label", "preemptible", "time", "priority", "wait", "gang", "requeue"])]
+    lease: Option<String>,
+    /// Print the job's id and return. The job outlives the terminal, and `tpud logs ID` shows its output
+    #[arg(long, short)]
+    detach: bool,
+    /// If the job is preempted, wait for chips again and start the command afresh
+    #[arg(long, conflicts_with = "launch")]
+    requeue: bool,
     /// Exit with 75 if there is no room now
     #[arg(long)]
     no_wait: bool,
@@ -62,19 +76,54 @@ pub struct Arguments {
     command: Vec<OsString>,
 }
 
+/// On each later lease of a job that has been requeued: the id of its first.
+pub const JOB_LABEL: &str = "tpud.job";
+
+/// What a job has besides its arguments.
+struct Circumstances {
+    background: Option<Background>,
+    rerun: Option<Rerun>,
+    /// Set once it has been requeued.
+    first_lease: Option<u64>,
+}
+
 pub fn run(options: &Options, arguments: Arguments) -> anyhow::Result<ExitCode> {
-    let status = match job::fork_keeper()? {
-        Role::Ancestor(status) => status,
-        Role::Keeper(front) => session::block_on(keep(options, arguments, &front))??,
+    let background = match arguments.detach.then(detach::start).transpose()? {
+        Some(ControlFlow::Break(code)) => return Ok(code),
+        detached => detached.and_then(ControlFlow::continue_value),
+    };
+    let rerun = arguments.requeue.then(Rerun::new).transpose()?;
+    let mut circumstances = Circumstances { background, rerun, first_lease: None };
+    let status = loop {
+        let status = match job::fork_keeper()? {
+            Role::Ancestor(status) => status,
+            Role::Keeper(front) => break session::block_on(keep(options, arguments, &circumstances, &front))??,
+        };
+        circumstances.first_lease = circumstances.rerun.as_ref().map_or(Ok(None), Rerun::prepare_if_asked)?;
+        if circumstances.first_lease.is_none() {
+            break status;
+        }
     };
     Ok(job::end_like(status))
 }
 
-async fn keep(options: &Options, mut arguments: Arguments, front: &Front) -> anyhow::Result<ExitStatus> {
-    match wait::for_chips(options, &mut arguments, front).await? {
-        Turn::Granted(held) => supervise::run_job(*held, &arguments, front).await,
-        Turn::Over(status) => Ok(status),
+async fn keep(
+    options: &Options,
+    mut arguments: Arguments,
+    circumstances: &Circumstances,
+    front: &Front,
+) -> anyhow::Result<ExitStatus> {
+    let held = match wait::for_chips(options, &mut arguments, circumstances, front).await? {
+        Turn::Granted(held) => *held,
+        Turn::Over(status) => return Ok(status),
+    };
+    let id = held.lease.id.clone();
+    let Outcome { status, was_preempted } = supervise::run_job(held, &arguments, front).await?;
+    if let Some(rerun) = circumstances.rerun.as_ref().filter(|_| was_preempted) {
+        note_without_blocking("the job was preempted, and goes back into the queue".to_owned()).await;
+        rerun.ask(circumstances.first_lease.map_or_else(|| id.parse(), Ok)?)?;
     }
+    Ok(status)
 }
 
 impl Arguments {
@@ -91,16 +140,20 @@ impl Arguments {
             request.command_digest = Digest::of(&words.join(&0)).hex();
             request.launch = self.launch.clone().unwrap_or_default();
         }
-        v1::HoldRequest { wait, per_chip: self.per_chip, local_job: true, gang, barrier, ..request }
+        if let Some(lease) = &self.lease {
+            (request.lease_id, request.guest) = (lease.clone(), true);
+            let is_in_its_shell = env::var("TPUD_LEASE").ok().is_none_or(|own| own == lease.trim());
+            request.secret = env::var("TPUD_SECRET").ok().filter(|_| is_in_its_shell).unwrap_or_default();
+        }
+        v1::HoldRequest { wait, per_chip: self.per_chip, local_job: true, supervised: true, gang, barrier, ..request }
     }
 
     fn commands(&self, lease: &v1::Lease) -> anyhow::Result<Prepared> {
+        environment::check(lease)?;
         let is_tpu_per_chip = self.per_chip && lease.env.contains_key("TPU_PROCESS_BOUNDS");
         let adapter = is_tpu_per_chip.then(TorchAdapter::write).transpose()?;
         let container = Container::prepare(&self.command, lease, self.cdi.as_deref())?;
         let words = container.as_ref().map_or(&self.command, |container| &container.command);
-        // It says why there are no ranks, if there are none.
-        environment::of(lease, None)?;
         let command = |(task, rank): (usize, &v1::Rank)| {
             let mut command = Command::new(&words[0]);
             environment::of(lease, Some(rank))?.apply(command.args(&words[1..]));

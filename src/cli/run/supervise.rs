@@ -4,7 +4,7 @@ use std::{future::pending, os::unix::process::ExitStatusExt, pin::pin, process::
 
 use futures_util::future::{OptionFuture, maybe_done};
 use nix::sys::signal::Signal;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tonic::{Code, Status};
 use tpud_api::{error::Reason, v1};
 use tpud_client::{Client, JobEnd, LeaseGuard, Update};
@@ -23,7 +23,13 @@ const ASK_EVERY: Duration = Duration::from_millis(200);
 /// Leftovers that take longer than this to end are worth a word.
 const QUICK_END: Duration = Duration::from_secs(1);
 
-pub async fn run_job(held: Held, arguments: &Arguments, front: &Front) -> anyhow::Result<ExitStatus> {
+pub struct Outcome {
+    pub status: ExitStatus,
+    /// A preemption has ended it, and neither its user nor anything else.
+    pub was_preempted: bool,
+}
+
+pub async fn run_job(held: Held, arguments: &Arguments, front: &Front) -> anyhow::Result<Outcome> {
     let Held { client, mut guard, lease, mut progress, beacon } = held;
     let Prepared { commands, container, _adapter } = match arguments.commands(&lease) {
         Ok(prepared) => prepared,
@@ -38,12 +44,19 @@ pub async fn run_job(held: Held, arguments: &Arguments, front: &Front) -> anyhow
     if let Some(failure) = failure {
         output::note_without_blocking(failure.to_string()).await;
     }
-    let mut job =
-        Supervised { job, client: &client, lease_id: &lease.id, grace: arguments.kill_after.0, is_cut_short: false };
+    let mut job = Supervised {
+        job,
+        client: &client,
+        lease_id: &lease.id,
+        grace: arguments.kill_after.0,
+        is_cut_short: false,
+        preempted_until: None,
+    };
     let (mut status, failure) = tokio::select! {
         status = job.outcome(&mut guard, &mut progress) => (status, (!status.success()).then(|| status.to_string())),
         () = front.died() => (ExitStatus::from_raw(Signal::SIGKILL as i32), Some("`tpud run` was killed".to_owned())),
     };
+    let was_preempted = job.was_preempted(&guard.lease()) && front.is_alive();
     let failure = match (&rank, failure) {
         // However gracefully it has stopped, its work is not done.
         (Some(_), None) if job.is_cut_short => {
@@ -76,6 +89,8 @@ pub async fn run_job(held: Held, arguments: &Arguments, front: &Front) -> anyhow
         rank_only: rank.is_some(),
         failure: failure.clone().unwrap_or_default(),
         exit_status,
+        guest_only: arguments.lease.is_some(),
+        cancel: false,
     };
     let (release, must_be_heard) =
         (guard.finish_with_status(JobEnd { is_gone, failure }, exit_status), !job.is_cut_short);
@@ -102,7 +117,7 @@ pub async fn run_job(held: Held, arguments: &Arguments, front: &Front) -> anyhow
         // So that the chips are free by the time that we exit, which would tell the daemon as much.
         let _ = client.leases().release(v1::ReleaseRequest { job_ended: true, ..request.clone() }).await;
     }
-    Ok(status)
+    Ok(Outcome { status, was_preempted })
 }
 
 struct Supervised<'a> {
@@ -113,9 +128,19 @@ struct Supervised<'a> {
     grace: Duration,
     /// Its lease has ended before its commands have.
     is_cut_short: bool,
+    /// When its latest notice runs out, if that was of a preemption. The TERM has its effect even if that is withdrawn.
+    preempted_until: Option<Instant>,
 }
 
 impl Supervised<'_> {
+    fn was_preempted(&self, lease: &v1::Lease) -> bool {
+        let is_preempted = match &lease.ending {
+            Some(ending) => ending.cause() == v1::EndCause::Preempted,
+            None => self.preempted_until.is_some_and(|until| Instant::now() < until + QUICK_END),
+        };
+        is_preempted && !self.job.was_interrupted()
+    }
+
     /// Ends the job when its lease ends, or is about to.
     async fn outcome(&mut self, guard: &mut LeaseGuard, progress: &mut Progress) -> ExitStatus {
         let why = loop {
@@ -127,7 +152,12 @@ impl Supervised<'_> {
             match &update {
                 // The daemon ends the lease when the notice runs out. Our own deadline is for if it cannot tell us.
                 Update::Lease(lease) => match lease.notice.as_ref().and_then(|it| it.remaining?.try_into().ok()) {
-                    Some(remaining) => self.job.terminate(remaining),
+                    Some(remaining) => {
+                        let is_preemption =
+                            lease.notice.as_ref().is_some_and(|it| it.cause() == v1::EndCause::Preempted);
+                        self.preempted_until = Instant::now().checked_add(remaining).filter(|_| is_preemption);
+                        self.job.terminate(remaining);
+                    }
                     None => self.job.reprieve(),
                 },
                 Update::Disconnected => {}

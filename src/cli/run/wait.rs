@@ -3,14 +3,15 @@
 use std::{os::unix::process::ExitStatusExt, process::ExitStatus, time::Duration};
 
 use nix::sys::signal::Signal;
-use tonic::Code;
+use tonic::{Code, Status};
 use tpud_api::v1;
 use tpud_client::{Client, JobEnd, LeaseGuard};
 
-use super::{Arguments, launcher, rank};
+use super::{Arguments, Circumstances, JOB_LABEL, container, launcher, nested, rank};
 use crate::{
     beacon::Beacon,
     cli::{
+        arguments::{FOR_EVER, duration},
         output,
         progress::{self, Progress},
         session::Options,
@@ -39,7 +40,12 @@ pub enum Turn {
     Over(ExitStatus),
 }
 
-pub async fn for_chips(options: &Options, arguments: &mut Arguments, front: &Front) -> anyhow::Result<Turn> {
+pub async fn for_chips(
+    options: &Options,
+    arguments: &mut Arguments,
+    circumstances: &Circumstances,
+    front: &Front,
+) -> anyhow::Result<Turn> {
     let called_off = async {
         let signal = tokio::select! {
             () = front.died() => Signal::SIGKILL,
@@ -49,7 +55,9 @@ pub async fn for_chips(options: &Options, arguments: &mut Arguments, front: &Fro
     };
     tokio::pin!(called_off);
     let connect = async {
+        container::check(&arguments.command)?;
         let client = options.connect().await?.client;
+        nested::check(&client, &arguments.hold_request()).await?;
         arguments.per_chip = launcher::must_run_per_chip(&client, arguments).await?;
         let beacon = if arguments.gang.is_some() { rank::light_beacon(&client).await } else { None };
         anyhow::Ok((client, beacon))
@@ -61,19 +69,36 @@ pub async fn for_chips(options: &Options, arguments: &mut Arguments, front: &Fro
     let beacon_port = beacon.as_ref().map_or(Ok(0), Beacon::port)?.into();
 
     let mut progress = Progress::new(client.clone());
+    progress.names_others = circumstances.background.is_none();
+    let mut request = v1::HoldRequest { beacon_port, ..arguments.hold_request() };
+    if let Some(first) = circumstances.first_lease {
+        request.labels.insert(JOB_LABEL.to_owned(), first.to_string());
+        request.wait = duration(Some(FOR_EVER));
+    }
     loop {
-        let mut guard = client.hold(v1::HoldRequest { beacon_port, ..arguments.hold_request() });
+        let mut guard = client.hold(request.clone());
+        let get_chips = async {
+            let lease = progress.until(&mut guard, |_| true).await?;
+            if let Some(background) = &circumstances.background {
+                background.accepted(lease.id.parse()?, circumstances.first_lease)?;
+            }
+            anyhow::Ok(if lease.state() == v1::LeaseState::Active {
+                lease
+            } else {
+                progress.until_granted(&mut guard).await?
+            })
+        };
         let granted = tokio::select! {
             biased;
             over = &mut called_off => {
                 let _or_it_finds_out_by_itself = tokio::time::timeout(CANCEL_PATIENCE, guard.finish(never_started("interrupted"))).await;
                 return over;
             }
-            granted = progress.until_granted(&mut guard) => granted,
+            granted = get_chips => granted,
         };
         let lease = match granted {
-            Err(status) if status.code() == Code::AlreadyExists => {
-                output::note(&output::describe(&status));
+            Err(error) if error.downcast_ref().map(Status::code) == Some(Code::AlreadyExists) => {
+                output::note(&output::explain(&error));
                 return Ok(Turn::Over(ExitStatus::default()));
             }
             granted => granted?,

@@ -152,6 +152,10 @@ impl ChipWatch {
         }
     }
 
+    pub fn nodes_of(&self, index: usize) -> impl Iterator<Item = &Path> {
+        self.chips[index].nodes.iter().map(|it| &*it.node.path)
+    }
+
     pub fn is_trying(&self) -> bool {
         self.trials_due().is_some()
     }

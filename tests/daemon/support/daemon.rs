@@ -191,7 +191,7 @@ impl Daemon {
     /// A client command, with its arguments split as a shell would.
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = tpud(shlex::split(&self.launch.expand(arguments)).unwrap());
-        command.env("TPUD_ADDRESS", self.socket.to_string());
+        command.env("TPUD_ADDRESS", self.socket.to_string()).env("XDG_STATE_HOME", self.launch.path("home"));
         command
     }
 
@@ -274,6 +274,17 @@ impl Daemon {
 
     pub async fn leases(&self) -> Vec<v1::Lease> {
         self.client.list_leases(v1::ListLeasesRequest::default()).await.unwrap()
+    }
+
+    /// Latest first.
+    pub async fn history(&self) -> Vec<v1::PastLease> {
+        self.client.history(v1::ListHistoryRequest::default(), usize::MAX).await.unwrap()
+    }
+
+    /// What the history has of a lease, once that has gone.
+    pub async fn past(&self, id: &str) -> v1::PastLease {
+        self.gone(id).await;
+        self.history().await.into_iter().find(|lease| lease.id == id).unwrap()
     }
 
     pub async fn topology(&self) -> v1::GetTopologyResponse {

@@ -124,7 +124,7 @@ pub async fn work(
         for _ in 0..rng.usize(1..4) {
             let renewal = client
                 .leases()
-                .renew(v1::RenewRequest { lease_id: lease.id.clone(), secret: reply.secret.clone() })
+                .renew(v1::RenewRequest { lease_id: lease.id.clone(), secret: reply.secret.clone(), ttl: None })
                 .await;
             was_lost |= renewal.is_err_and(|status| matches!(status.code(), Code::NotFound | Code::PermissionDenied));
         }

@@ -13,7 +13,7 @@ use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use rustix::pty::{self, OpenptFlags};
-use tokio::net::TcpListener;
+use tokio::{net::TcpListener, sync::watch};
 
 use super::Launch;
 
@@ -78,24 +78,34 @@ impl Launch {
 
 pub struct MetadataMock {
     pub address: String,
+    /// The attributes that have been asked for.
     pub asked: Arc<Mutex<Vec<String>>>,
+    /// By path.
+    values: watch::Sender<HashMap<String, String>>,
 }
 
 impl MetadataMock {
     pub async fn start(attributes: &[(&str, &str)]) -> Self {
-        let path = |name| format!("/computeMetadata/v1/instance/attributes/{name}");
-        let attributes: HashMap<_, _> =
-            attributes.iter().map(|(name, value)| (path(name), value.to_string())).collect();
         let (listener, asked) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Arc::<Mutex<Vec<_>>>::default());
-        let this = Self { address: listener.local_addr().unwrap().to_string(), asked: asked.clone() };
+        let (address, values) = (listener.local_addr().unwrap().to_string(), watch::Sender::default());
+        let this = Self { address, asked: asked.clone(), values: values.clone() };
+        attributes.iter().for_each(|(name, value)| this.set(&format!("attributes/{name}"), value));
         let answer = move |request: http::Request<_>| {
-            asked.lock().push(request.uri().path().to_owned());
+            let (path, query) = (request.uri().path().to_owned(), request.uri().query().unwrap_or_default().to_owned());
+            asked.lock().extend(path.contains("/attributes/").then(|| path.clone()));
             let is_flavoured = request.headers().get("metadata-flavor").is_some_and(|value| value == "Google");
-            std::future::ready(match attributes.get(request.uri().path()) {
-                _ if !is_flavoured => Response::builder().status(StatusCode::FORBIDDEN).body(String::new()),
-                Some(value) => Response::builder().body(value.clone()),
-                None => Response::builder().status(StatusCode::NOT_FOUND).body("not found".to_owned()),
-            })
+            let mut values = values.subscribe();
+            async move {
+                let etag = |value: &String| format!("{:08x}", crc32fast::hash(value.as_bytes()));
+                let is_news = |all: &HashMap<_, _>| {
+                    all.get(&path).is_none_or(|it| !query.ends_with(&format!("last_etag={}", etag(it))))
+                };
+                match values.wait_for(is_news).await.ok().and_then(|all| all.get(&path).cloned()) {
+                    _ if !is_flavoured => Response::builder().status(StatusCode::FORBIDDEN).body(String::new()),
+                    Some(value) => Response::builder().header("ETag", etag(&value)).body(value),
+                    None => Response::builder().status(StatusCode::NOT_FOUND).body("not found".to_owned()),
+                }
+            }
         };
         tokio::spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
@@ -103,5 +113,10 @@ impl MetadataMock {
             }
         });
         this
+    }
+
+    /// `key` is below `instance/`.
+    pub fn set(&self, key: &str, value: &str) {
+        self.values.send_modify(|all| _ = all.insert(format!("/computeMetadata/v1/instance/{key}"), value.to_owned()));
     }
 }

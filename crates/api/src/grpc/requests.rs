@@ -20,6 +20,9 @@ impl From<v1::AcquireRequest> for v1::HoldRequest {
             ttl,
             per_chip,
             on_this_host,
+            time_limit,
+            priority,
+            until_released: _,
         } = request;
         Self {
             chips,
@@ -37,6 +40,8 @@ impl From<v1::AcquireRequest> for v1::HoldRequest {
             ttl,
             per_chip,
             on_this_host,
+            time_limit,
+            priority,
             ..Self::default()
         }
     }

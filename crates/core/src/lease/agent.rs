@@ -12,7 +12,7 @@ use std::{
 
 use tpud_api::error::Error;
 
-use super::{JobReport, Lease, LeaseId, Observation, Phase, Process, Secret};
+use super::{JobReport, Lease, LeaseId, Load, Observation, Phase, Process, Secret};
 use crate::topology::Slot;
 
 /// An id alone could be another lease's, after the store has been put back to an older copy.
@@ -38,6 +38,18 @@ pub struct View {
     /// By index.
     pub chips: Vec<Observation>,
     pub leases: BTreeMap<LeaseKey, Status>,
+    pub warnings: Warnings,
+}
+
+/// What the cloud has said of a host.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Warnings {
+    /// It is a spot VM, and is being taken back.
+    pub is_preempted: bool,
+    /// For people to read.
+    pub maintenance: Option<Arc<str>>,
+    /// That has begun or is about to, so a new job would be cut off.
+    pub is_maintenance_due: bool,
 }
 
 /// What a host has to say of one lease.
@@ -49,6 +61,7 @@ pub struct Status {
     pub ended_job: Option<Process>,
     /// What its rank has said while there was no leader to hear it.
     pub outcome: Option<JobReport>,
+    pub load: Option<Load>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -84,6 +97,12 @@ pub trait Host {
     /// Watches these jobs and no others, and returns those that have been seen to end.
     fn watch_jobs(&mut self, jobs: &[Process]) -> Vec<Process>;
     fn kill_job(&mut self, job: Process);
+
+    /// If chips are guarded, lets each be opened by just its lease's owner. Returns false until that is so.
+    fn guard(&mut self, leases_by_index: &[Option<&Lease>]) -> bool;
+    /// Reads the load of these leases from now on, and returns what is known of it.
+    fn watch_load(&mut self, leases: &[&Arc<Lease>]) -> BTreeMap<LeaseKey, Load>;
+    fn warnings(&self) -> Warnings;
 }
 
 pub struct Agent {
@@ -144,12 +163,13 @@ impl Agent {
         let mut leases = BTreeMap::<LeaseKey, Status>::new();
         let has_stray_drivers = self.tend_drivers(host, &mut leases);
         self.tend_jobs(host, &mut leases);
+        let is_guarded = self.guard(host);
         // After those, so that a chip which a process has left open is known no later than that process's end.
         let confirming = self.assignment.leases.iter().filter(|lease| lease.phase == Phase::Confirming);
         let known_rounds = self.rounds.len();
         confirming.for_each(|lease| _ = self.rounds.entry(lease.volatile.round).or_default());
         host.look(&|index| self.is_in_use(index), afresh || self.rounds.len() > known_rounds);
-        if !has_stray_drivers && !host.is_trying_chips() && self.confirm(&host.chips()) {
+        if is_guarded && !has_stray_drivers && !host.is_trying_chips() && self.confirm(&host.chips()) {
             host.look(&|index| self.is_in_use(index), false);
         }
 
@@ -161,7 +181,18 @@ impl Agent {
         for (key, outcome) in &self.outcomes {
             leases.entry(key.clone()).or_default().outcome = Some(outcome.clone());
         }
-        View { chips: host.chips(), leases }
+        let active: Vec<_> = self.assignment.leases.iter().filter(|lease| lease.phase == Phase::Active).collect();
+        for (key, load) in host.watch_load(&active) {
+            leases.entry(key).or_default().load = Some(load);
+        }
+        View { chips: host.chips(), leases, warnings: host.warnings() }
+    }
+
+    /// Until a coordinator has spoken the nodes stay as they are, so that a restart locks no holder out.
+    pub fn guard(&self, host: &mut impl Host) -> bool {
+        let live = || self.assignment.leases.iter().filter(|it| it.ending().is_none() && it.phase != Phase::Gathering);
+        let lease_of = |slot| live().find(|lease| lease.chips.contains(&slot)).map(|lease| &**lease);
+        self.is_assigned && host.guard(&self.slots.clone().map(lease_of).collect::<Vec<_>>())
     }
 
     fn confirmation_of(&self, lease: &Lease) -> Option<&Confirmation> {

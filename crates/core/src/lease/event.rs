@@ -7,7 +7,9 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use super::{Assignment, Ending, JobReport, Lease, LeaseId, Principal, Process, Rank, Request, Seat, Secret, View};
+use super::{
+    Assignment, Ending, JobReport, Lease, LeaseId, Principal, Process, Rank, Request, Seat, Secret, Share, View,
+};
 use crate::topology::{Shape, Slot};
 
 #[derive(Clone, Debug)]
@@ -49,6 +51,28 @@ pub enum Event {
         report: JobReport,
     },
     Renew(LeaseId),
+    /// A renewal that also changes the ttl.
+    SetTtl {
+        id: LeaseId,
+        ttl: Duration,
+    },
+    /// A job begins to run in a lease that someone else keeps alive.
+    GuestCame {
+        id: LeaseId,
+        host: usize,
+        job: Process,
+    },
+    /// Nothing is left of that job.
+    GuestLeft {
+        id: LeaseId,
+        host: usize,
+        exit_status: Option<i32>,
+    },
+    /// Ends a lease whose job is not wanted any more.
+    Cancel {
+        id: LeaseId,
+        by: Principal,
+    },
     /// `by` is set if it is not the owner.
     Release {
         id: LeaseId,
@@ -160,6 +184,10 @@ pub enum Record {
     GangForgotten(LeaseId),
     /// Fences that this state has never given. A lease with one is from a later copy of it, which has been lost.
     SkippedFences(Vec<RangeInclusive<u64>>),
+    /// By the owner's name. It is forgotten once it has faded.
+    Share(Arc<str>, Option<Share>),
+    /// A lease that has given back its last chip, for the history. It is never loaded.
+    History(Arc<Lease>),
 }
 
 /// Work to do once the records are durable.

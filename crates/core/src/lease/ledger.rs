@@ -11,6 +11,7 @@ use super::{ChipSet, Grid, Lease, LeaseId, Principal, Request, Secret, Time, Uni
 pub struct Usage {
     /// Waiters count too.
     pub leases: usize,
+    /// Those that count toward the cap.
     pub chips: usize,
 }
 
@@ -19,6 +20,8 @@ pub struct LeasedChips {
     pub all: ChipSet,
     /// Held by a live preemptible lease.
     pub preemptible: ChipSet,
+    /// Held by a live lease that has been idle for longer than the limit.
+    pub idle: ChipSet,
     pub draining: ChipSet,
     /// Draining for so long that no waiter should count on them.
     pub stuck: ChipSet,
@@ -43,16 +46,18 @@ pub struct Ledger {
 
 fn count<K: Ord + Clone>(usage: &mut OrdMap<K, Usage>, owner: K, lease: &Lease, present: bool) {
     let Usage { leases, chips } = usage.get(&owner).copied().unwrap_or_default();
+    let own = if lease.request.is_sure_to_yield() { 0 } else { lease.chips.len() };
     match (present, leases) {
-        (true, _) => usage.insert(owner, Usage { leases: leases + 1, chips: chips + lease.chips.len() }),
+        (true, _) => usage.insert(owner, Usage { leases: leases + 1, chips: chips + own }),
         (false, 1) => usage.remove(&owner),
-        (false, _) => usage.insert(owner, Usage { leases: leases - 1, chips: chips - lease.chips.len() }),
+        (false, _) => usage.insert(owner, Usage { leases: leases - 1, chips: chips - own }),
     };
 }
 
-/// All that the indexes take from its phase.
-fn standing(lease: &Lease) -> [bool; 3] {
-    [lease.is_waiting(), lease.ending().is_some(), lease.is_stuck()]
+/// All that the indexes take from it, apart from its owner, chips and deadline.
+fn standing(lease: &Lease) -> impl PartialEq {
+    let phase = (lease.is_waiting(), lease.ending().is_some(), lease.is_stuck());
+    (phase, lease.volatile.activity.is_overdue, lease.turn, lease.request.is_sure_to_yield())
 }
 
 impl Ledger {
@@ -64,7 +69,13 @@ impl Ledger {
             duties: OrdSet::new(),
             holders: OrdMap::new(),
             queue: Queue::default(),
-            chips: Arc::new(LeasedChips { all: none(), preemptible: none(), draining: none(), stuck: none() }),
+            chips: Arc::new(LeasedChips {
+                all: none(),
+                preemptible: none(),
+                idle: none(),
+                draining: none(),
+                stuck: none(),
+            }),
             deadlines: OrdSet::new(),
             request_ids: OrdSet::new(),
             usage_by_name: OrdMap::new(),
@@ -83,6 +94,10 @@ impl Ledger {
 
     pub fn queue(&self) -> &Queue {
         &self.queue
+    }
+
+    pub fn reorder_queue(&mut self, recent_use: impl Fn(&str) -> f64) {
+        self.queue.reorder(recent_use);
     }
 
     pub fn chips(&self) -> &LeasedChips {
@@ -184,6 +199,7 @@ impl Ledger {
             for (set, belongs) in [
                 (&mut sets.all, true),
                 (&mut sets.preemptible, lease.request.preemptible && !draining),
+                (&mut sets.idle, lease.volatile.activity.is_overdue),
                 (&mut sets.draining, draining),
                 (&mut sets.stuck, lease.is_stuck()),
             ] {

@@ -16,11 +16,13 @@
 //! | Confirming | 3 s | It goes back to its place in the queue if it may still wait, and otherwise ends |
 //! | Preparing | The time that a library has to start | It ends |
 //! | Active | Its ttl or linger, a notice, or the silence of a rank's host | It ends |
+//! | Active | Its time limit | It gets a notice |
 //! | Draining | 30 s | Waiters stop counting on its chips |
 //!
 //! An [`Event`] goes into the [`Machine`]; [`Record`]s to store and [`Effect`]s to run come out. Whatever takes time,
 //! such as a driver process starting, is left to each host's [`Agent`], whose [`View`] comes back as another event.
 
+mod account;
 mod agent;
 mod chip_set;
 mod event;
@@ -32,14 +34,15 @@ mod placement;
 mod principal;
 mod queue;
 
-pub use agent::{Agent, Assignment, Confirmation, Driver, Host, LeaseKey, Recollection, Status, View};
+pub use account::{Account, Activity, Load, Share};
+pub use agent::{Agent, Assignment, Confirmation, Driver, Host, LeaseKey, Recollection, Status, View, Warnings};
 pub use chip_set::ChipSet;
 pub use event::{Counters, Effect, Event, Greeting, Holder, Observation, Outbox, Record};
 pub use gang::{Gang, Rank, RankState, Seat};
-pub use machine::{ChipState, Fit, Hosts, Machine, Policy, RESTART_GRACE, boot_of};
+pub use machine::{ChipState, Fit, Hosts, Machine, Policy, RESTART_GRACE, SPOT_PREEMPTION, boot_of};
 pub use model::{
-    Cause, Ending, JobReport, Lease, LeaseId, Notice, Now, Phase, Preemption, Process, Request, Revocation, Scope,
-    Secret, Silence, Time, Volatile,
+    Cause, Ending, JobReport, Lease, LeaseId, Notice, Now, Phase, Preemption, Priority, Process, Request, Revocation,
+    Scope, Secret, Silence, Time, Volatile,
 };
 pub use placement::{Demand, Grid, Place, Size};
 pub use principal::{Principal, UnixUser};

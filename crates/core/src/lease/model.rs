@@ -12,7 +12,7 @@ use imbl::{OrdMap, OrdSet};
 use subtle::ConstantTimeEq;
 use tpud_api::error::Code;
 
-use super::{Demand, Gang, Place, Principal, Rank, RankState};
+use super::{Account, Activity, Demand, Gang, Place, Principal, Rank, RankState};
 use crate::topology::Slot;
 
 /// Counts up from 1 and is never reused, so it is also a waiter's ticket.
@@ -55,8 +55,23 @@ impl fmt::Debug for Secret {
 /// What keeps a lease alive.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scope {
-    Renewed { ttl: Duration },
-    Stream { linger: Duration },
+    Renewed {
+        ttl: Duration,
+    },
+    Stream {
+        linger: Duration,
+    },
+    /// A scheduler's. No limit ends it, and its chips drain until it has been released.
+    UntilReleased,
+}
+
+/// Higher goes first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Priority {
+    /// An admin's, among all waiters.
+    pub overall: i32,
+    /// Anyone else's, among their own.
+    pub own: i32,
 }
 
 /// A process, told apart from a later one with its pid by when it started.
@@ -81,9 +96,43 @@ pub struct Request {
     /// The chips drain until this process has exited.
     pub job: Option<Process>,
     pub gang: Option<Gang>,
+    /// Its holder is `tpud run`, which ends the job with the lease.
+    pub supervised: bool,
+    pub time_limit: Option<Duration>,
+    pub priority: Priority,
 }
 
 impl Request {
+    /// One that asks for nothing special.
+    pub fn new(owner: Principal, demand: Demand) -> Self {
+        Self {
+            caller: owner.clone(),
+            owner,
+            request_id: None,
+            name: String::new(),
+            labels: BTreeMap::new(),
+            demand,
+            scope: Scope::Stream { linger: Duration::ZERO },
+            hosted: false,
+            preemptible: false,
+            job: None,
+            gang: None,
+            supervised: false,
+            time_limit: None,
+            priority: Priority::default(),
+        }
+    }
+
+    /// Whether ending its lease really frees its chips. Any other holder can keep them open.
+    pub fn can_be_taken_back(&self) -> bool {
+        (self.supervised || self.hosted) && self.scope != Scope::UntilReleased
+    }
+
+    /// Such a job costs nobody else more than a notice, so no cap applies to it.
+    pub fn is_sure_to_yield(&self) -> bool {
+        self.preemptible && self.can_be_taken_back()
+    }
+
     /// Whether another with the same caller and request id asks for the same. A name may have changed meanwhile.
     pub(super) fn is_repeated_by(&self, other: &Self) -> bool {
         let has_same_owner = self.owner.is(&other.owner) || self.caller == Principal::Anonymous;
@@ -104,7 +153,7 @@ pub struct JobReport {
 pub enum Cause {
     Released,
     JobFailed,
-    /// Released before it was granted.
+    /// Released before it was granted, or called off by its owner.
     Cancelled,
     Expired,
     HungUp,
@@ -122,6 +171,10 @@ pub enum Cause {
     HostLost,
     /// Only ever a notice: a lease keeps a chip that has gone missing.
     ChipLost,
+    TimeLimit,
+    Idle,
+    /// The cloud is taking back the VM.
+    SpotPreempted,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -145,6 +198,10 @@ impl Ending {
         self.private_message.as_ref().unwrap_or(&self.message)
     }
 
+    pub fn rebooted() -> Self {
+        Self::new(Cause::Rebooted, "lost when its holder's host rebooted")
+    }
+
     pub fn daemon_stopped() -> Self {
         Self::new(Cause::DaemonStopped, "the daemon stopped, and a hosted lease does not outlive it")
     }
@@ -158,6 +215,7 @@ pub struct Notice {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Revocation {
+    pub cause: Cause,
     pub message: Arc<str>,
     /// Kept so that a restart can give the holder all of it again.
     pub grace: Duration,
@@ -165,6 +223,7 @@ pub struct Revocation {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Preemption {
+    pub cause: Cause,
     /// Names the waiter.
     pub message: Arc<str>,
     pub due: Time,
@@ -206,6 +265,13 @@ pub struct Lease {
     pub revocation: Option<Revocation>,
     /// Everyone who has joined its gang, by host. Here and throughout leasing, a host goes by its rank of position.
     pub ranks: OrdMap<usize, Rank>,
+    /// The request's or, failing that, the admin's as it was then.
+    pub time_limit: Option<Duration>,
+    /// Set for a waiter that no lighter user may overtake any more. Lower goes first.
+    pub turn: Option<u64>,
+    /// By host: the jobs that run in a lease which someone else keeps alive.
+    pub guests: OrdMap<usize, Process>,
+    pub account: Account,
     pub volatile: Volatile,
 }
 
@@ -230,6 +296,11 @@ pub struct Volatile {
     pub round: u64,
     pub unconfirmed: OrdSet<usize>,
     pub silence: Option<Silence>,
+    /// When its time limit brings it a notice. Before the grant, the latest that this could be.
+    pub time_up_at: Option<Time>,
+    /// When its account is next brought up to date and stored.
+    pub checkpoint_at: Option<Time>,
+    pub activity: Activity,
 }
 
 /// The hosts that have gone silent under a gang's running ranks.
@@ -261,7 +332,31 @@ impl Lease {
 
     /// The process that runs its job, or its gang's rank, on a host where it has chips.
     pub fn job_on(&self, host: usize) -> Option<Process> {
-        self.request.job.or(self.ranks.get(&host).filter(|rank| !rank.is_gone).map(|rank| rank.job))
+        let rank = self.ranks.get(&host).filter(|rank| !rank.is_gone);
+        self.request.job.or(rank.map(|rank| rank.job)).or(self.guests.get(&host).copied())
+    }
+
+    /// Whether its chips drain all together, until its driver process or job has exited or its scheduler has spoken.
+    pub(super) fn is_occupied_as_a_whole(&self) -> bool {
+        self.request.hosted || self.request.job.is_some() || self.request.scope == Scope::UntilReleased
+    }
+
+    /// Whether it stands although the host of whoever asked for it has rebooted.
+    pub(super) fn outlives_reboots(&self) -> bool {
+        self.request.scope == Scope::UntilReleased && self.fence > 0
+    }
+
+    /// When its holder must begin to stop, if that is known.
+    pub(super) fn expected_end(&self) -> Option<Time> {
+        let Volatile { revoked_at, time_up_at, .. } = self.volatile;
+        match &self.revocation {
+            _ if self.is_stuck() || self.request.scope == Scope::UntilReleased => None,
+            _ if self.ending().is_some() => Some(Time::ZERO),
+            // Counting the notice would let each borrower of earmarked chips make room for another.
+            Some(Revocation { cause: Cause::TimeLimit, .. }) => Some(Time::ZERO),
+            Some(_) => Some(time_up_at.map_or(revoked_at, |it| it.min(revoked_at))),
+            None => time_up_at,
+        }
     }
 
     pub fn has_chip_among(&self, slots: &Range<Slot>) -> bool {
@@ -293,8 +388,8 @@ impl Lease {
     pub fn notice(&self) -> Option<Notice> {
         let Volatile { revoked_at, preemption, lost_chip, silence, .. } = &self.volatile;
         let notice = |cause, message: &Arc<str>, due| Notice { ending: Ending::new(cause, message.clone()), due };
-        let revoked = self.revocation.as_ref().map(|it| notice(Cause::Revoked, &it.message, Some(*revoked_at)));
-        let preempted = preemption.as_ref().map(|it| notice(Cause::Preempted, &it.message, Some(it.due)));
+        let revoked = self.revocation.as_ref().map(|it| notice(it.cause, &it.message, Some(*revoked_at)));
+        let preempted = preemption.as_ref().map(|it| notice(it.cause, &it.message, Some(it.due)));
         (revoked.into_iter().chain(preempted).min_by_key(|notice| notice.due))
             .or_else(|| silence.as_ref().map(|it| notice(Cause::HostLost, &it.message, None)))
             .or_else(|| lost_chip.as_ref().map(|reason| notice(Cause::ChipLost, reason, None)))
@@ -308,6 +403,9 @@ impl Lease {
         let (revoked, preempted) =
             (self.revocation.as_ref().map(|_| *revoked_at), preemption.as_ref().map(|it| it.due));
         let lost = silence.iter().flat_map(|silence| silence.hosts.values().copied());
-        [own, *expires, *settled_until, preempted, revoked].into_iter().chain(lost).flatten().min()
+        let Volatile { time_up_at, checkpoint_at, activity, .. } = &self.volatile;
+        let time_up = time_up_at.filter(|_| self.phase == Phase::Active);
+        let limits = [time_up, *checkpoint_at, activity.overdue_at];
+        [own, *expires, *settled_until, preempted, revoked].into_iter().chain(limits).chain(lost).flatten().min()
     }
 }

@@ -42,6 +42,11 @@ impl Principal {
         format!("{NAMELESS}{uid}").into()
     }
 
+    /// The inverse of [`Self::name_for_uid`].
+    pub fn uid_in_name(name: &str) -> Option<u32> {
+        name.strip_prefix(NAMELESS)?.parse().ok()
+    }
+
     pub fn name(&self) -> &str {
         match self {
             Self::Unix { name, .. } | Self::Named(name) => name,

@@ -26,7 +26,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from tpud.v1 import common_pb2 as tpud_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tpud/v1/inventory.proto\x12\x07tpud.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14tpud/v1/common.proto\"s\n\x06Holder\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x03 \x01(\t\x12+\n\x07started\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08lease_id\x18\x05 \x01(\t\"\x93\x02\n\nChipStatus\x12\x0f\n\x02id\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12!\n\x05state\x18\x02 \x01(\x0e\x32\x12.tpud.v1.ChipState\x12 \n\x07holders\x18\x03 \x03(\x0b\x32\x0f.tpud.v1.Holder\x12\x14\n\x07host_id\x18\x04 \x01(\x05H\x01\x88\x01\x01\x12\x12\n\x05index\x18\x05 \x01(\x05H\x02\x88\x01\x01\x12\x10\n\x08lease_id\x18\x06 \x01(\t\x12\r\n\x05owner\x18\x07 \x01(\t\x12\x0e\n\x06reason\x18\x08 \x01(\t\x12\x10\n\x08\x63ordoned\x18\t \x01(\x08\x12\x11\n\tearmarked\x18\n \x01(\x08\x12\x12\n\nunverified\x18\x0b \x01(\x08\x42\x05\n\x03_idB\n\n\x08_host_idB\x08\n\x06_index\"K\n\x07Summary\x12\x12\n\nfree_chips\x18\x01 \x01(\x05\x12\x0f\n\x07waiters\x18\x02 \x01(\x05\x12\x1b\n\x13largest_free_shapes\x18\x03 \x03(\t\"-\n\x13GetInventoryRequest\x12\x16\n\x0eknown_revision\x18\x01 \x01(\x04\"\x8e\x02\n\x14GetInventoryResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\"\n\x05\x63hips\x18\x02 \x03(\x0b\x32\x13.tpud.v1.ChipStatus\x12!\n\x07summary\x18\x03 \x01(\x0b\x32\x10.tpud.v1.Summary\x12\x39\n\x06labels\x18\x04 \x03(\x0b\x32).tpud.v1.GetInventoryResponse.LabelsEntry\x12\x11\n\tsimulated\x18\x05 \x01(\x08\x12\x11\n\tunchanged\x18\x06 \x01(\x08\x12\r\n\x05stale\x18\x07 \x01(\x08\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x17\n\x15WatchInventoryRequest\"\x96\x01\n\x16WatchInventoryResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\"\n\x05\x63hips\x18\x02 \x03(\x0b\x32\x13.tpud.v1.ChipStatus\x12!\n\x07summary\x18\x03 \x01(\x0b\x32\x10.tpud.v1.Summary\x12\x10\n\x08snapshot\x18\x04 \x01(\x08\x12\x11\n\tsimulated\x18\x05 \x01(\x08\"\x84\x01\n\x0f\x43heckFitRequest\x12\x12\n\x05\x63hips\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\r\n\x05shape\x18\x02 \x01(\t\x12\x10\n\x08\x63hip_ids\x18\x03 \x03(\x05\x12\x10\n\x08ordinals\x18\x04 \x03(\x05\x12\x14\n\x07host_id\x18\x05 \x01(\x05H\x01\x88\x01\x01\x42\x08\n\x06_chipsB\n\n\x08_host_id\"\x95\x01\n\x10\x43heckFitResponse\x12\x11\n\x04\x66its\x18\x01 \x01(\x08H\x00\x88\x01\x01\x12\x1c\n\x05\x63hips\x18\x02 \x03(\x0b\x32\r.tpud.v1.Chip\x12%\n\x08\x62lockers\x18\x03 \x03(\x0b\x32\x13.tpud.v1.ChipStatus\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x10\n\x08revision\x18\x05 \x01(\x04\x42\x07\n\x05_fits\"C\n\rCordonRequest\x12\x10\n\x08\x63hip_ids\x18\x01 \x03(\x05\x12\x10\n\x08host_ids\x18\x02 \x03(\x05\x12\x0e\n\x06reason\x18\x03 \x01(\t\"\"\n\x0e\x43ordonResponse\x12\x10\n\x08\x63hip_ids\x18\x01 \x03(\x05\"5\n\x0fUncordonRequest\x12\x10\n\x08\x63hip_ids\x18\x01 \x03(\x05\x12\x10\n\x08host_ids\x18\x02 \x03(\x05\"$\n\x10UncordonResponse\x12\x10\n\x08\x63hip_ids\x18\x01 \x03(\x05\"\x15\n\x13ListProblemsRequest\"\x94\x01\n\x14ListProblemsResponse\x12\x37\n\x08problems\x18\x01 \x03(\x0b\x32%.tpud.v1.ListProblemsResponse.Problem\x1a\x43\n\x07Problem\x12\x0f\n\x07\x66inding\x18\x01 \x01(\t\x12\x0e\n\x06remedy\x18\x02 \x01(\t\x12\x17\n\x0fmay_be_harmless\x18\x03 \x01(\x08*\xb9\x01\n\tChipState\x12\x1a\n\x16\x43HIP_STATE_UNSPECIFIED\x10\x00\x12\x13\n\x0f\x43HIP_STATE_FREE\x10\x01\x12\x15\n\x11\x43HIP_STATE_LEASED\x10\x02\x12\x17\n\x13\x43HIP_STATE_DRAINING\x10\x03\x12\x16\n\x12\x43HIP_STATE_FOREIGN\x10\x04\x12\x17\n\x13\x43HIP_STATE_CORDONED\x10\x05\x12\x1a\n\x16\x43HIP_STATE_UNAVAILABLE\x10\x06\x32\xbe\x03\n\x10InventoryService\x12K\n\x0cGetInventory\x12\x1c.tpud.v1.GetInventoryRequest\x1a\x1d.tpud.v1.GetInventoryResponse\x12S\n\x0eWatchInventory\x12\x1e.tpud.v1.WatchInventoryRequest\x1a\x1f.tpud.v1.WatchInventoryResponse0\x01\x12?\n\x08\x43heckFit\x12\x18.tpud.v1.CheckFitRequest\x1a\x19.tpud.v1.CheckFitResponse\x12\x39\n\x06\x43ordon\x12\x16.tpud.v1.CordonRequest\x1a\x17.tpud.v1.CordonResponse\x12?\n\x08Uncordon\x12\x18.tpud.v1.UncordonRequest\x1a\x19.tpud.v1.UncordonResponse\x12K\n\x0cListProblems\x12\x1c.tpud.v1.ListProblemsRequest\x1a\x1d.tpud.v1.ListProblemsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tpud/v1/inventory.proto\x12\x07tpud.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14tpud/v1/common.proto\"s\n\x06Holder\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x03 \x01(\t\x12+\n\x07started\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08lease_id\x18\x05 \x01(\t\"\x93\x02\n\nChipStatus\x12\x0f\n\x02id\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12!\n\x05state\x18\x02 \x01(\x0e\x32\x12.tpud.v1.ChipState\x12 \n\x07holders\x18\x03 \x03(\x0b\x32\x0f.tpud.v1.Holder\x12\x14\n\x07host_id\x18\x04 \x01(\x05H\x01\x88\x01\x01\x12\x12\n\x05index\x18\x05 \x01(\x05H\x02\x88\x01\x01\x12\x10\n\x08lease_id\x18\x06 \x01(\t\x12\r\n\x05owner\x18\x07 \x01(\t\x12\x0e\n\x06reason\x18\x08 \x01(\t\x12\x10\n\x08\x63ordoned\x18\t \x01(\x08\x12\x11\n\tearmarked\x18\n \x01(\x08\x12\x12\n\nunverified\x18\x0b \x01(\x08\x42\x05\n\x03_idB\n\n\x08_host_idB\x08\n\x06_index\"]\n\x07Summary\x12\x12\n\nfree_chips\x18\x01 \x01(\x05\x12\x0f\n\x07waiters\x18\x02 \x01(\x05\x12\x1b\n\x13largest_free_shapes\x18\x03 \x03(\t\x12\x10\n\x08warnings\x18\x04 \x03(\t\"-\n\x13GetInventoryRequest\x12\x16\n\x0eknown_revision\x18\x01 \x01(\x04\"\x8e\x02\n\x14GetInventoryResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\"\n\x05\x63hips\x18\x02 \x03(\x0b\x32\x13.tpud.v1.ChipStatus\x12!\n\x07summary\x18\x03 \x01(\x0b\x32\x10.tpud.v1.Summary\x12\x39\n\x06labels\x18\x04 \x03(\x0b\x32).tpud.v1.GetInventoryResponse.LabelsEntry\x12\x11\n\tsimulated\x18\x05 \x01(\x08\x12\x11\n\tunchanged\x18\x06 \x01(\x08\x12\r\n\x05stale\x18\x07 \x01(\x08\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x17\n\x15WatchInventoryRequest\"\x96\x01\n\x16WatchInventoryResponse\x12\x10\n\x08revision\x18\x01 \x01(\x04\x12\"\n\x05\x63hips\x18\x02 \x03(\x0b\x32\x13.tpud.v1.ChipStatus\x12!\n\x07summary\x18\x03 \x01(\x0b\x32\x10.tpud.v1.Summary\x12\x10\n\x08snapshot\x18\x04 \x01(\x08\x12\x11\n\tsimulated\x18\x05 \x01(\x08\"\x84\x01\n\x0f\x43heckFitRequest\x12\x12\n\x05\x63hips\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\r\n\x05shape\x18\x02 \x01(\t\x12\x10\n\x08\x63hip_ids\x18\x03 \x03(\x05\x12\x10\n\x08ordinals\x18\x04 \x03(\x05\x12\x14\n\x07host_id\x18\x05 \x01(\x05H\x01\x88\x01\x01\x42\x08\n\x06_chipsB\n\n\x08_host_id\"\x95\x01\n\x10\x43heckFitResponse\x12\x11\n\x04\x66its\x18\x01 \x01(\x08H\x00\x88\x01\x01\x12\x1c\n\x05\x63hips\x18\x02 \x03(\x0b\x32\r.tpud.v1.Chip\x12%\n\x08\x62lockers\x18\x03 \x03(\x0b\x32\x13.tpud.v1.ChipStatus\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x10\n\x08revision\x18\x05 \x01(\x04\x42\x07\n\x05_fits\"C\n\rCordonRequest\x12\x10\n\x08\x63hip_ids\x18\x01 \x03(\x05\x12\x10\n\x08host_ids\x18\x02 \x03(\x05\x12\x0e\n\x06reason\x18\x03 \x01(\t\"\"\n\x0e\x43ordonResponse\x12\x10\n\x08\x63hip_ids\x18\x01 \x03(\x05\"5\n\x0fUncordonRequest\x12\x10\n\x08\x63hip_ids\x18\x01 \x03(\x05\x12\x10\n\x08host_ids\x18\x02 \x03(\x05\"$\n\x10UncordonResponse\x12\x10\n\x08\x63hip_ids\x18\x01 \x03(\x05\"\x15\n\x13ListProblemsRequest\"\x94\x01\n\x14ListProblemsResponse\x12\x37\n\x08problems\x18\x01 \x03(\x0b\x32%.tpud.v1.ListProblemsResponse.Problem\x1a\x43\n\x07Problem\x12\x0f\n\x07\x66inding\x18\x01 \x01(\t\x12\x0e\n\x06remedy\x18\x02 \x01(\t\x12\x17\n\x0fmay_be_harmless\x18\x03 \x01(\x08*\xb9\x01\n\tChipState\x12\x1a\n\x16\x43HIP_STATE_UNSPECIFIED\x10\x00\x12\x13\n\x0f\x43HIP_STATE_FREE\x10\x01\x12\x15\n\x11\x43HIP_STATE_LEASED\x10\x02\x12\x17\n\x13\x43HIP_STATE_DRAINING\x10\x03\x12\x16\n\x12\x43HIP_STATE_FOREIGN\x10\x04\x12\x17\n\x13\x43HIP_STATE_CORDONED\x10\x05\x12\x1a\n\x16\x43HIP_STATE_UNAVAILABLE\x10\x06\x32\xbe\x03\n\x10InventoryService\x12K\n\x0cGetInventory\x12\x1c.tpud.v1.GetInventoryRequest\x1a\x1d.tpud.v1.GetInventoryResponse\x12S\n\x0eWatchInventory\x12\x1e.tpud.v1.WatchInventoryRequest\x1a\x1f.tpud.v1.WatchInventoryResponse0\x01\x12?\n\x08\x43heckFit\x12\x18.tpud.v1.CheckFitRequest\x1a\x19.tpud.v1.CheckFitResponse\x12\x39\n\x06\x43ordon\x12\x16.tpud.v1.CordonRequest\x1a\x17.tpud.v1.CordonResponse\x12?\n\x08Uncordon\x12\x18.tpud.v1.UncordonRequest\x1a\x19.tpud.v1.UncordonResponse\x12K\n\x0cListProblems\x12\x1c.tpud.v1.ListProblemsRequest\x1a\x1d.tpud.v1.ListProblemsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,42 +35,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GETINVENTORYRESPONSE_LABELSENTRY']._loaded_options = None
   _globals['_GETINVENTORYRESPONSE_LABELSENTRY']._serialized_options = b'8\001'
-  _globals['_CHIPSTATE']._serialized_start=1721
-  _globals['_CHIPSTATE']._serialized_end=1906
+  _globals['_CHIPSTATE']._serialized_start=1739
+  _globals['_CHIPSTATE']._serialized_end=1924
   _globals['_HOLDER']._serialized_start=91
   _globals['_HOLDER']._serialized_end=206
   _globals['_CHIPSTATUS']._serialized_start=209
   _globals['_CHIPSTATUS']._serialized_end=484
   _globals['_SUMMARY']._serialized_start=486
-  _globals['_SUMMARY']._serialized_end=561
-  _globals['_GETINVENTORYREQUEST']._serialized_start=563
-  _globals['_GETINVENTORYREQUEST']._serialized_end=608
-  _globals['_GETINVENTORYRESPONSE']._serialized_start=611
-  _globals['_GETINVENTORYRESPONSE']._serialized_end=881
-  _globals['_GETINVENTORYRESPONSE_LABELSENTRY']._serialized_start=836
-  _globals['_GETINVENTORYRESPONSE_LABELSENTRY']._serialized_end=881
-  _globals['_WATCHINVENTORYREQUEST']._serialized_start=883
-  _globals['_WATCHINVENTORYREQUEST']._serialized_end=906
-  _globals['_WATCHINVENTORYRESPONSE']._serialized_start=909
-  _globals['_WATCHINVENTORYRESPONSE']._serialized_end=1059
-  _globals['_CHECKFITREQUEST']._serialized_start=1062
-  _globals['_CHECKFITREQUEST']._serialized_end=1194
-  _globals['_CHECKFITRESPONSE']._serialized_start=1197
-  _globals['_CHECKFITRESPONSE']._serialized_end=1346
-  _globals['_CORDONREQUEST']._serialized_start=1348
-  _globals['_CORDONREQUEST']._serialized_end=1415
-  _globals['_CORDONRESPONSE']._serialized_start=1417
-  _globals['_CORDONRESPONSE']._serialized_end=1451
-  _globals['_UNCORDONREQUEST']._serialized_start=1453
-  _globals['_UNCORDONREQUEST']._serialized_end=1506
-  _globals['_UNCORDONRESPONSE']._serialized_start=1508
-  _globals['_UNCORDONRESPONSE']._serialized_end=1544
-  _globals['_LISTPROBLEMSREQUEST']._serialized_start=1546
-  _globals['_LISTPROBLEMSREQUEST']._serialized_end=1567
-  _globals['_LISTPROBLEMSRESPONSE']._serialized_start=1570
-  _globals['_LISTPROBLEMSRESPONSE']._serialized_end=1718
-  _globals['_LISTPROBLEMSRESPONSE_PROBLEM']._serialized_start=1651
-  _globals['_LISTPROBLEMSRESPONSE_PROBLEM']._serialized_end=1718
-  _globals['_INVENTORYSERVICE']._serialized_start=1909
-  _globals['_INVENTORYSERVICE']._serialized_end=2355
+  _globals['_SUMMARY']._serialized_end=579
+  _globals['_GETINVENTORYREQUEST']._serialized_start=581
+  _globals['_GETINVENTORYREQUEST']._serialized_end=626
+  _globals['_GETINVENTORYRESPONSE']._serialized_start=629
+  _globals['_GETINVENTORYRESPONSE']._serialized_end=899
+  _globals['_GETINVENTORYRESPONSE_LABELSENTRY']._serialized_start=854
+  _globals['_GETINVENTORYRESPONSE_LABELSENTRY']._serialized_end=899
+  _globals['_WATCHINVENTORYREQUEST']._serialized_start=901
+  _globals['_WATCHINVENTORYREQUEST']._serialized_end=924
+  _globals['_WATCHINVENTORYRESPONSE']._serialized_start=927
+  _globals['_WATCHINVENTORYRESPONSE']._serialized_end=1077
+  _globals['_CHECKFITREQUEST']._serialized_start=1080
+  _globals['_CHECKFITREQUEST']._serialized_end=1212
+  _globals['_CHECKFITRESPONSE']._serialized_start=1215
+  _globals['_CHECKFITRESPONSE']._serialized_end=1364
+  _globals['_CORDONREQUEST']._serialized_start=1366
+  _globals['_CORDONREQUEST']._serialized_end=1433
+  _globals['_CORDONRESPONSE']._serialized_start=1435
+  _globals['_CORDONRESPONSE']._serialized_end=1469
+  _globals['_UNCORDONREQUEST']._serialized_start=1471
+  _globals['_UNCORDONREQUEST']._serialized_end=1524
+  _globals['_UNCORDONRESPONSE']._serialized_start=1526
+  _globals['_UNCORDONRESPONSE']._serialized_end=1562
+  _globals['_LISTPROBLEMSREQUEST']._serialized_start=1564
+  _globals['_LISTPROBLEMSREQUEST']._serialized_end=1585
+  _globals['_LISTPROBLEMSRESPONSE']._serialized_start=1588
+  _globals['_LISTPROBLEMSRESPONSE']._serialized_end=1736
+  _globals['_LISTPROBLEMSRESPONSE_PROBLEM']._serialized_start=1669
+  _globals['_LISTPROBLEMSRESPONSE_PROBLEM']._serialized_end=1736
+  _globals['_INVENTORYSERVICE']._serialized_start=1927
+  _globals['_INVENTORYSERVICE']._serialized_end=2373
 # @@protoc_insertion_point(module_scope)

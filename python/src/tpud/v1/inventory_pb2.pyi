@@ -151,11 +151,16 @@ class Summary(google.protobuf.message.Message):
     FREE_CHIPS_FIELD_NUMBER: builtins.int
     WAITERS_FIELD_NUMBER: builtins.int
     LARGEST_FREE_SHAPES_FIELD_NUMBER: builtins.int
+    WARNINGS_FIELD_NUMBER: builtins.int
     free_chips: builtins.int
     waiters: builtins.int
     @property
     def largest_free_shapes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The largest shapes that would be granted now, most chips first. None fits inside another."""
+
+    @property
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What the cloud has announced, for people to read: planned maintenance, or the preemption of a spot VM."""
 
     def __init__(
         self,
@@ -163,8 +168,9 @@ class Summary(google.protobuf.message.Message):
         free_chips: builtins.int = ...,
         waiters: builtins.int = ...,
         largest_free_shapes: collections.abc.Iterable[builtins.str] | None = ...,
+        warnings: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["free_chips", b"free_chips", "largest_free_shapes", b"largest_free_shapes", "waiters", b"waiters"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["free_chips", b"free_chips", "largest_free_shapes", b"largest_free_shapes", "waiters", b"waiters", "warnings", b"warnings"]) -> None: ...
 
 global___Summary = Summary
 

@@ -74,7 +74,7 @@ class _EndCauseEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     END_CAUSE_DAEMON_STOPPED: _EndCause.ValueType  # 8
     """A hosted lease does not outlive the daemon."""
     END_CAUSE_REBOOTED: _EndCause.ValueType  # 9
-    """The host of the process that held it has rebooted."""
+    """It is lost, because the host of the process that held it has rebooted."""
     END_CAUSE_CHIP_LOST: _EndCause.ValueType  # 10
     """One of its chips is no longer there."""
     END_CAUSE_NOT_CONFIRMED: _EndCause.ValueType  # 11
@@ -85,9 +85,14 @@ class _EndCauseEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     END_CAUSE_JOB_FAILED: _EndCause.ValueType  # 14
     """Its holder released it because its job had failed."""
     END_CAUSE_CANCELLED: _EndCause.ValueType  # 15
-    """It was released before it was granted."""
+    """It was released before it was granted, or with `cancel`."""
     END_CAUSE_HOST_LOST: _EndCause.ValueType  # 16
     """A rank's host has vanished. As a notice, which has no `remaining`, it has only gone silent."""
+    END_CAUSE_TIME_LIMIT: _EndCause.ValueType  # 17
+    END_CAUSE_IDLE: _EndCause.ValueType  # 18
+    """It was idle for longer than the daemon's `idle_limit`, while someone waited for its chips."""
+    END_CAUSE_SPOT_PREEMPTED: _EndCause.ValueType  # 19
+    """The cloud is taking back the VM."""
 
 class EndCause(_EndCause, metaclass=_EndCauseEnumTypeWrapper): ...
 
@@ -105,7 +110,7 @@ END_CAUSE_DRIVER_FAILED: EndCause.ValueType  # 7
 END_CAUSE_DAEMON_STOPPED: EndCause.ValueType  # 8
 """A hosted lease does not outlive the daemon."""
 END_CAUSE_REBOOTED: EndCause.ValueType  # 9
-"""The host of the process that held it has rebooted."""
+"""It is lost, because the host of the process that held it has rebooted."""
 END_CAUSE_CHIP_LOST: EndCause.ValueType  # 10
 """One of its chips is no longer there."""
 END_CAUSE_NOT_CONFIRMED: EndCause.ValueType  # 11
@@ -116,9 +121,14 @@ END_CAUSE_RANK_FAILED: EndCause.ValueType  # 13
 END_CAUSE_JOB_FAILED: EndCause.ValueType  # 14
 """Its holder released it because its job had failed."""
 END_CAUSE_CANCELLED: EndCause.ValueType  # 15
-"""It was released before it was granted."""
+"""It was released before it was granted, or with `cancel`."""
 END_CAUSE_HOST_LOST: EndCause.ValueType  # 16
 """A rank's host has vanished. As a notice, which has no `remaining`, it has only gone silent."""
+END_CAUSE_TIME_LIMIT: EndCause.ValueType  # 17
+END_CAUSE_IDLE: EndCause.ValueType  # 18
+"""It was idle for longer than the daemon's `idle_limit`, while someone waited for its chips."""
+END_CAUSE_SPOT_PREEMPTED: EndCause.ValueType  # 19
+"""The cloud is taking back the VM."""
 global___EndCause = EndCause
 
 class _RankState:
@@ -285,6 +295,43 @@ class GangMember(google.protobuf.message.Message):
 global___GangMember = GangMember
 
 @typing.final
+class Load(google.protobuf.message.Message):
+    """What libtpu says of a lease's chips, all together. A figure that is not known is absent."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MEMORY_USED_BYTES_FIELD_NUMBER: builtins.int
+    MEMORY_TOTAL_BYTES_FIELD_NUMBER: builtins.int
+    DUTY_CYCLE_FIELD_NUMBER: builtins.int
+    IDLE_FOR_FIELD_NUMBER: builtins.int
+    memory_used_bytes: builtins.int
+    memory_total_bytes: builtins.int
+    duty_cycle: builtins.float
+    """The percentage of the time that the chips were computing."""
+    @property
+    def idle_for(self) -> google.protobuf.duration_pb2.Duration:
+        """Set while every chip is known to be doing nothing."""
+
+    def __init__(
+        self,
+        *,
+        memory_used_bytes: builtins.int | None = ...,
+        memory_total_bytes: builtins.int | None = ...,
+        duty_cycle: builtins.float | None = ...,
+        idle_for: google.protobuf.duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_duty_cycle", b"_duty_cycle", "_memory_total_bytes", b"_memory_total_bytes", "_memory_used_bytes", b"_memory_used_bytes", "duty_cycle", b"duty_cycle", "idle_for", b"idle_for", "memory_total_bytes", b"memory_total_bytes", "memory_used_bytes", b"memory_used_bytes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_duty_cycle", b"_duty_cycle", "_memory_total_bytes", b"_memory_total_bytes", "_memory_used_bytes", b"_memory_used_bytes", "duty_cycle", b"duty_cycle", "idle_for", b"idle_for", "memory_total_bytes", b"memory_total_bytes", "memory_used_bytes", b"memory_used_bytes"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_duty_cycle", b"_duty_cycle"]) -> typing.Literal["duty_cycle"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_memory_total_bytes", b"_memory_total_bytes"]) -> typing.Literal["memory_total_bytes"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_memory_used_bytes", b"_memory_used_bytes"]) -> typing.Literal["memory_used_bytes"] | None: ...
+
+global___Load = Load
+
+@typing.final
 class Lease(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -345,6 +392,13 @@ class Lease(google.protobuf.message.Message):
     MEMBERS_FIELD_NUMBER: builtins.int
     UNSET_ENV_FIELD_NUMBER: builtins.int
     STRAY_CHIPS_FIELD_NUMBER: builtins.int
+    TIME_LIMIT_FIELD_NUMBER: builtins.int
+    TIME_LEFT_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
+    EXPECTED_WAIT_FIELD_NUMBER: builtins.int
+    LOAD_FIELD_NUMBER: builtins.int
+    UNTIL_RELEASED_FIELD_NUMBER: builtins.int
+    OVERSTAYED_FIELD_NUMBER: builtins.int
     id: builtins.str
     fence: builtins.int
     """Greater than that of every earlier grant. Let outside resources refuse a lower one than they have seen."""
@@ -356,7 +410,7 @@ class Lease(google.protobuf.message.Message):
     demand: builtins.str
     """What was asked for, such as "2 chips"."""
     queue_position: builtins.int
-    """While it waits: 1 for the oldest waiter. Beyond the first 16, a Hold hears only of moves by a tenth or more."""
+    """While it waits: 1 for the next to be served. Beyond the first 16, a Hold hears only of moves by a tenth or more."""
     simulated: builtins.bool
     """The chips are the simulator's."""
     gang: builtins.str
@@ -365,6 +419,8 @@ class Lease(google.protobuf.message.Message):
     """While it waits, in Hold and GetLease: what is in its way, for people to read. If it is active: why no `env` could
     give a job just these chips, in which case there is none.
     """
+    priority: builtins.int
+    until_released: builtins.bool
     @property
     def chips(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tpud.v1.common_pb2.Chip]:
         """By id."""
@@ -409,6 +465,26 @@ class Lease(google.protobuf.message.Message):
     def stray_chips(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tpud.v1.common_pb2.Chip]:
         """For its holder: chips outside the lease that its job has open."""
 
+    @property
+    def time_limit(self) -> google.protobuf.duration_pb2.Duration:
+        """How long after its grant it gets a notice."""
+
+    @property
+    def time_left(self) -> google.protobuf.duration_pb2.Duration:
+        """What is left of that."""
+
+    @property
+    def expected_wait(self) -> google.protobuf.duration_pb2.Duration:
+        """While it waits: when it starts if every job ahead runs to its time limit and nobody new goes first. It is given for
+        the first 64 waiters, where those limits are known.
+        """
+
+    @property
+    def load(self) -> global___Load: ...
+    @property
+    def overstayed(self) -> google.protobuf.duration_pb2.Duration:
+        """While it drains: for how long it has kept chips since it ended. Its owner is charged for that."""
+
     def __init__(
         self,
         *,
@@ -437,9 +513,16 @@ class Lease(google.protobuf.message.Message):
         members: collections.abc.Iterable[global___GangMember] | None = ...,
         unset_env: collections.abc.Iterable[builtins.str] | None = ...,
         stray_chips: collections.abc.Iterable[tpud.v1.common_pb2.Chip] | None = ...,
+        time_limit: google.protobuf.duration_pb2.Duration | None = ...,
+        time_left: google.protobuf.duration_pb2.Duration | None = ...,
+        priority: builtins.int = ...,
+        expected_wait: google.protobuf.duration_pb2.Duration | None = ...,
+        load: global___Load | None = ...,
+        until_released: builtins.bool = ...,
+        overstayed: google.protobuf.duration_pb2.Duration | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ending", b"ending", "expires_in", b"expires_in", "linger", b"linger", "notice", b"notice", "since", b"since", "ttl", b"ttl"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chips", b"chips", "demand", b"demand", "ending", b"ending", "env", b"env", "expires_in", b"expires_in", "fence", b"fence", "gang", b"gang", "hosted", b"hosted", "id", b"id", "labels", b"labels", "linger", b"linger", "members", b"members", "name", b"name", "notice", b"notice", "obstacle", b"obstacle", "owner", b"owner", "preemptible", b"preemptible", "queue_position", b"queue_position", "ranks", b"ranks", "simulated", b"simulated", "since", b"since", "state", b"state", "stray_chips", b"stray_chips", "ttl", b"ttl", "unset_env", b"unset_env"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["ending", b"ending", "expected_wait", b"expected_wait", "expires_in", b"expires_in", "linger", b"linger", "load", b"load", "notice", b"notice", "overstayed", b"overstayed", "since", b"since", "time_left", b"time_left", "time_limit", b"time_limit", "ttl", b"ttl"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chips", b"chips", "demand", b"demand", "ending", b"ending", "env", b"env", "expected_wait", b"expected_wait", "expires_in", b"expires_in", "fence", b"fence", "gang", b"gang", "hosted", b"hosted", "id", b"id", "labels", b"labels", "linger", b"linger", "load", b"load", "members", b"members", "name", b"name", "notice", b"notice", "obstacle", b"obstacle", "overstayed", b"overstayed", "owner", b"owner", "preemptible", b"preemptible", "priority", b"priority", "queue_position", b"queue_position", "ranks", b"ranks", "simulated", b"simulated", "since", b"since", "state", b"state", "stray_chips", b"stray_chips", "time_left", b"time_left", "time_limit", b"time_limit", "ttl", b"ttl", "unset_env", b"unset_env", "until_released", b"until_released"]) -> None: ...
 
 global___Lease = Lease
 
@@ -478,6 +561,9 @@ class AcquireRequest(google.protobuf.message.Message):
     TTL_FIELD_NUMBER: builtins.int
     PER_CHIP_FIELD_NUMBER: builtins.int
     ON_THIS_HOST_FIELD_NUMBER: builtins.int
+    TIME_LIMIT_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
+    UNTIL_RELEASED_FIELD_NUMBER: builtins.int
     chips: builtins.int
     """Give exactly one of `chips`, `shape`, `chip_ids` and `ordinals`.
     How many chips: 1, 2, 4 or 8 of one host, or a box of whole hosts. Any count on a flat platform.
@@ -502,6 +588,12 @@ class AcquireRequest(google.protobuf.message.Message):
     """Give `ranks` for one linked process on each chip, or on a TPU7x on each device, and not one on each host."""
     on_this_host: builtins.bool
     """The chips must be on the caller's own host, as for a shell that is to use `env`."""
+    priority: builtins.int
+    """Higher goes first. An admin's orders all waiters, and anyone else's only their own."""
+    until_released: builtins.bool
+    """For schedulers, in place of a `ttl`. No time or idle limit ends the lease, and nor does a reboot. Once revoked, it
+    drains until it is released, which only an admin or the holder of its secret can do. Admins only.
+    """
     @property
     def chip_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Exactly these chips."""
@@ -522,6 +614,10 @@ class AcquireRequest(google.protobuf.message.Message):
     def ttl(self) -> google.protobuf.duration_pb2.Duration:
         """60 s if unset."""
 
+    @property
+    def time_limit(self) -> google.protobuf.duration_pb2.Duration:
+        """The lease gets a notice this long after its grant. Unset: the daemon's `max_time`, if it has one."""
+
     def __init__(
         self,
         *,
@@ -540,9 +636,12 @@ class AcquireRequest(google.protobuf.message.Message):
         ttl: google.protobuf.duration_pb2.Duration | None = ...,
         per_chip: builtins.bool = ...,
         on_this_host: builtins.bool = ...,
+        time_limit: google.protobuf.duration_pb2.Duration | None = ...,
+        priority: builtins.int = ...,
+        until_released: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_chips", b"_chips", "_host_id", b"_host_id", "chips", b"chips", "host_id", b"host_id", "ttl", b"ttl", "wait", b"wait"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_chips", b"_chips", "_host_id", b"_host_id", "chip_ids", b"chip_ids", "chips", b"chips", "host_id", b"host_id", "hosted", b"hosted", "labels", b"labels", "name", b"name", "on_this_host", b"on_this_host", "ordinals", b"ordinals", "owner", b"owner", "per_chip", b"per_chip", "preemptible", b"preemptible", "request_id", b"request_id", "shape", b"shape", "ttl", b"ttl", "wait", b"wait"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_chips", b"_chips", "_host_id", b"_host_id", "chips", b"chips", "host_id", b"host_id", "time_limit", b"time_limit", "ttl", b"ttl", "wait", b"wait"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_chips", b"_chips", "_host_id", b"_host_id", "chip_ids", b"chip_ids", "chips", b"chips", "host_id", b"host_id", "hosted", b"hosted", "labels", b"labels", "name", b"name", "on_this_host", b"on_this_host", "ordinals", b"ordinals", "owner", b"owner", "per_chip", b"per_chip", "preemptible", b"preemptible", "priority", b"priority", "request_id", b"request_id", "shape", b"shape", "time_limit", b"time_limit", "ttl", b"ttl", "until_released", b"until_released", "wait", b"wait"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_chips", b"_chips"]) -> typing.Literal["chips"] | None: ...
     @typing.overload
@@ -616,6 +715,10 @@ class HoldRequest(google.protobuf.message.Message):
     COMMAND_DIGEST_FIELD_NUMBER: builtins.int
     LAUNCH_FIELD_NUMBER: builtins.int
     BEACON_PORT_FIELD_NUMBER: builtins.int
+    TIME_LIMIT_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
+    SUPERVISED_FIELD_NUMBER: builtins.int
+    GUEST_FIELD_NUMBER: builtins.int
     chips: builtins.int
     """Give exactly one of `chips`, `shape`, `chip_ids` and `ordinals`.
     How many chips: 1, 2, 4 or 8 of one host, or a box of whole hosts. Any count on a flat platform.
@@ -659,6 +762,16 @@ class HoldRequest(google.protobuf.message.Message):
     """With `gang`: tells launches of one command apart exactly. A host can join each launch once."""
     beacon_port: builtins.int
     """With `gang`: the port, at this host's `address` from GetHost, where `tpud run` answers if its daemon does not."""
+    priority: builtins.int
+    """Higher goes first. An admin's orders all waiters, and anyone else's only their own."""
+    supervised: builtins.bool
+    """With `local_job`: the caller kills the job when the lease ends, as `tpud run` does. Only such a lease, or a hosted
+    one, may borrow earmarked chips or be preemptible outside `chips_per_user`.
+    """
+    guest: builtins.bool
+    """With `lease_id` and `local_job`: run a job in a lease that someone else keeps alive. The stream only follows the
+    lease, and shows this host's `chips` and `ranks`. The chips are not granted again until the job has gone.
+    """
     @property
     def chip_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Exactly these chips."""
@@ -691,6 +804,10 @@ class HoldRequest(google.protobuf.message.Message):
     def barrier(self) -> google.protobuf.duration_pb2.Duration:
         """How long the chosen hosts have to join. 60 s if unset."""
 
+    @property
+    def time_limit(self) -> google.protobuf.duration_pb2.Duration:
+        """The lease gets a notice this long after its grant. Unset: the daemon's `max_time`, if it has one."""
+
     def __init__(
         self,
         *,
@@ -719,9 +836,13 @@ class HoldRequest(google.protobuf.message.Message):
         command_digest: builtins.str = ...,
         launch: builtins.str = ...,
         beacon_port: builtins.int = ...,
+        time_limit: google.protobuf.duration_pb2.Duration | None = ...,
+        priority: builtins.int = ...,
+        supervised: builtins.bool = ...,
+        guest: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_chips", b"_chips", "_host_id", b"_host_id", "barrier", b"barrier", "chips", b"chips", "host_id", b"host_id", "linger", b"linger", "process", b"process", "ttl", b"ttl", "wait", b"wait"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_chips", b"_chips", "_host_id", b"_host_id", "barrier", b"barrier", "beacon_port", b"beacon_port", "chip_ids", b"chip_ids", "chips", b"chips", "command_digest", b"command_digest", "gang", b"gang", "host_id", b"host_id", "hosted", b"hosted", "labels", b"labels", "launch", b"launch", "lease_id", b"lease_id", "linger", b"linger", "local_job", b"local_job", "name", b"name", "on_this_host", b"on_this_host", "ordinals", b"ordinals", "owner", b"owner", "per_chip", b"per_chip", "preemptible", b"preemptible", "process", b"process", "request_id", b"request_id", "secret", b"secret", "shape", b"shape", "ttl", b"ttl", "wait", b"wait"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_chips", b"_chips", "_host_id", b"_host_id", "barrier", b"barrier", "chips", b"chips", "host_id", b"host_id", "linger", b"linger", "process", b"process", "time_limit", b"time_limit", "ttl", b"ttl", "wait", b"wait"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_chips", b"_chips", "_host_id", b"_host_id", "barrier", b"barrier", "beacon_port", b"beacon_port", "chip_ids", b"chip_ids", "chips", b"chips", "command_digest", b"command_digest", "gang", b"gang", "guest", b"guest", "host_id", b"host_id", "hosted", b"hosted", "labels", b"labels", "launch", b"launch", "lease_id", b"lease_id", "linger", b"linger", "local_job", b"local_job", "name", b"name", "on_this_host", b"on_this_host", "ordinals", b"ordinals", "owner", b"owner", "per_chip", b"per_chip", "preemptible", b"preemptible", "priority", b"priority", "process", b"process", "request_id", b"request_id", "secret", b"secret", "shape", b"shape", "supervised", b"supervised", "time_limit", b"time_limit", "ttl", b"ttl", "wait", b"wait"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_chips", b"_chips"]) -> typing.Literal["chips"] | None: ...
     @typing.overload
@@ -774,16 +895,23 @@ class RenewRequest(google.protobuf.message.Message):
 
     LEASE_ID_FIELD_NUMBER: builtins.int
     SECRET_FIELD_NUMBER: builtins.int
+    TTL_FIELD_NUMBER: builtins.int
     lease_id: builtins.str
     secret: builtins.str
     """The owner and admins may leave it out."""
+    @property
+    def ttl(self) -> google.protobuf.duration_pb2.Duration:
+        """The lease's ttl from now on. Unset: as it was."""
+
     def __init__(
         self,
         *,
         lease_id: builtins.str = ...,
         secret: builtins.str = ...,
+        ttl: google.protobuf.duration_pb2.Duration | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["lease_id", b"lease_id", "secret", b"secret"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["ttl", b"ttl"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["lease_id", b"lease_id", "secret", b"secret", "ttl", b"ttl"]) -> None: ...
 
 global___RenewRequest = RenewRequest
 
@@ -818,6 +946,8 @@ class ReleaseRequest(google.protobuf.message.Message):
     RANK_ONLY_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     EXIT_STATUS_FIELD_NUMBER: builtins.int
+    CANCEL_FIELD_NUMBER: builtins.int
+    GUEST_ONLY_FIELD_NUMBER: builtins.int
     lease_id: builtins.str
     secret: builtins.str
     """The owner and admins may leave it out."""
@@ -831,6 +961,10 @@ class ReleaseRequest(google.protobuf.message.Message):
     """How the job failed, if it did. Anyone may read this, and the rest of its gang is told."""
     exit_status: builtins.int
     """The job's, as a shell gives it: 128 plus the number of a signal that ended it."""
+    cancel: builtins.bool
+    """The job is not wanted any more. The lease ends as cancelled, and `tpud run --requeue` does not ask again."""
+    guest_only: builtins.bool
+    """The lease lives on. With `job_ended`, this says that the caller's `guest` job has gone."""
     def __init__(
         self,
         *,
@@ -840,9 +974,11 @@ class ReleaseRequest(google.protobuf.message.Message):
         rank_only: builtins.bool = ...,
         failure: builtins.str = ...,
         exit_status: builtins.int | None = ...,
+        cancel: builtins.bool = ...,
+        guest_only: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "exit_status", b"exit_status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "exit_status", b"exit_status", "failure", b"failure", "job_ended", b"job_ended", "lease_id", b"lease_id", "rank_only", b"rank_only", "secret", b"secret"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "cancel", b"cancel", "exit_status", b"exit_status", "failure", b"failure", "guest_only", b"guest_only", "job_ended", b"job_ended", "lease_id", b"lease_id", "rank_only", b"rank_only", "secret", b"secret"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_exit_status", b"_exit_status"]) -> typing.Literal["exit_status"] | None: ...
 
 global___ReleaseRequest = ReleaseRequest
@@ -916,12 +1052,15 @@ class ListLeasesRequest(google.protobuf.message.Message):
     LABELS_FIELD_NUMBER: builtins.int
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    MINE_FIELD_NUMBER: builtins.int
     owner: builtins.str
     """Only this owner's."""
     page_size: builtins.int
     """At most this many. 0: as many as fit in a reply of 3 MiB."""
     page_token: builtins.str
     """The `next_page_token` of the page before."""
+    mine: builtins.bool
+    """Only the caller's own."""
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Only those that have all these labels."""
@@ -933,8 +1072,9 @@ class ListLeasesRequest(google.protobuf.message.Message):
         labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
+        mine: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["labels", b"labels", "owner", b"owner", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["labels", b"labels", "mine", b"mine", "owner", b"owner", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
 
 global___ListLeasesRequest = ListLeasesRequest
 
@@ -1014,3 +1154,391 @@ class RevokeResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["draining", b"draining", "notice", b"notice"]) -> None: ...
 
 global___RevokeResponse = RevokeResponse
+
+@typing.final
+class WatchLeasesRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    OWNER_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    RESUME_TOKEN_FIELD_NUMBER: builtins.int
+    owner: builtins.str
+    """Only this owner's."""
+    resume_token: builtins.str
+    """From the last message that was handled. If the daemon has restarted since, or over 4,096 things have happened, the
+    stream begins with a snapshot; ListHistory then says what became of any lease that is missing from it.
+    """
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Only those that have all these labels."""
+
+    def __init__(
+        self,
+        *,
+        owner: builtins.str = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        resume_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["labels", b"labels", "owner", b"owner", "resume_token", b"resume_token"]) -> None: ...
+
+global___WatchLeasesRequest = WatchLeasesRequest
+
+@typing.final
+class LeaseEvent(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _Kind:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _KindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[LeaseEvent._Kind.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        KIND_UNSPECIFIED: LeaseEvent._Kind.ValueType  # 0
+        KIND_PRESENT: LeaseEvent._Kind.ValueType  # 1
+        """Part of a snapshot: the lease is there, in whatever state."""
+        KIND_GRANTED: LeaseEvent._Kind.ValueType  # 2
+        KIND_NOTICE: LeaseEvent._Kind.ValueType  # 3
+        """Its `notice` has been given, changed or withdrawn."""
+        KIND_ENDED: LeaseEvent._Kind.ValueType  # 4
+        """See its `ending`. Its chips may still drain."""
+
+    class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
+    KIND_UNSPECIFIED: LeaseEvent.Kind.ValueType  # 0
+    KIND_PRESENT: LeaseEvent.Kind.ValueType  # 1
+    """Part of a snapshot: the lease is there, in whatever state."""
+    KIND_GRANTED: LeaseEvent.Kind.ValueType  # 2
+    KIND_NOTICE: LeaseEvent.Kind.ValueType  # 3
+    """Its `notice` has been given, changed or withdrawn."""
+    KIND_ENDED: LeaseEvent.Kind.ValueType  # 4
+    """See its `ending`. Its chips may still drain."""
+
+    KIND_FIELD_NUMBER: builtins.int
+    LEASE_FIELD_NUMBER: builtins.int
+    kind: global___LeaseEvent.Kind.ValueType
+    @property
+    def lease(self) -> global___Lease: ...
+    def __init__(
+        self,
+        *,
+        kind: global___LeaseEvent.Kind.ValueType = ...,
+        lease: global___Lease | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["lease", b"lease"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["kind", b"kind", "lease", b"lease"]) -> None: ...
+
+global___LeaseEvent = LeaseEvent
+
+@typing.final
+class WatchLeasesResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EVENTS_FIELD_NUMBER: builtins.int
+    SNAPSHOT_FIELD_NUMBER: builtins.int
+    RESUME_TOKEN_FIELD_NUMBER: builtins.int
+    snapshot: builtins.bool
+    """A snapshot begins here: forget all that was known."""
+    resume_token: builtins.str
+    """It is empty while a large snapshot has more to come."""
+    @property
+    def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LeaseEvent]: ...
+    def __init__(
+        self,
+        *,
+        events: collections.abc.Iterable[global___LeaseEvent] | None = ...,
+        snapshot: builtins.bool = ...,
+        resume_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["events", b"events", "resume_token", b"resume_token", "snapshot", b"snapshot"]) -> None: ...
+
+global___WatchLeasesResponse = WatchLeasesResponse
+
+@typing.final
+class PastLease(google.protobuf.message.Message):
+    """A lease or a waiter that has ended."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    ID_FIELD_NUMBER: builtins.int
+    FENCE_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    CHIPS_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    DEMAND_FIELD_NUMBER: builtins.int
+    ENDING_FIELD_NUMBER: builtins.int
+    EXIT_STATUS_FIELD_NUMBER: builtins.int
+    GRANTED_FIELD_NUMBER: builtins.int
+    ENDED_FIELD_NUMBER: builtins.int
+    WAITED_FIELD_NUMBER: builtins.int
+    RAN_FIELD_NUMBER: builtins.int
+    OVERSTAYED_FIELD_NUMBER: builtins.int
+    CHIP_SECONDS_FIELD_NUMBER: builtins.int
+    PEAK_MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    MEAN_DUTY_CYCLE_FIELD_NUMBER: builtins.int
+    HOSTED_FIELD_NUMBER: builtins.int
+    PREEMPTIBLE_FIELD_NUMBER: builtins.int
+    GANG_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    fence: builtins.int
+    """0 if it was never granted."""
+    owner: builtins.str
+    name: builtins.str
+    demand: builtins.str
+    """What was asked for, such as "2 chips"."""
+    exit_status: builtins.int
+    """Its job's, as a shell gives it, if the holder has said."""
+    chip_seconds: builtins.float
+    """What its owner is charged, with that time."""
+    peak_memory_bytes: builtins.int
+    mean_duty_cycle: builtins.float
+    """In percent, over the time that it was known."""
+    hosted: builtins.bool
+    preemptible: builtins.bool
+    gang: builtins.str
+    @property
+    def chips(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tpud.v1.common_pb2.Chip]: ...
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    @property
+    def ending(self) -> global___Ending: ...
+    @property
+    def granted(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Absent if it was never granted."""
+
+    @property
+    def ended(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """For a lease that a reboot has taken: when it was last known to run, which is up to five minutes before that."""
+
+    @property
+    def waited(self) -> google.protobuf.duration_pb2.Duration: ...
+    @property
+    def ran(self) -> google.protobuf.duration_pb2.Duration: ...
+    @property
+    def overstayed(self) -> google.protobuf.duration_pb2.Duration:
+        """For how long it kept chips after its end."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        fence: builtins.int = ...,
+        owner: builtins.str = ...,
+        name: builtins.str = ...,
+        chips: collections.abc.Iterable[tpud.v1.common_pb2.Chip] | None = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        demand: builtins.str = ...,
+        ending: global___Ending | None = ...,
+        exit_status: builtins.int | None = ...,
+        granted: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        ended: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        waited: google.protobuf.duration_pb2.Duration | None = ...,
+        ran: google.protobuf.duration_pb2.Duration | None = ...,
+        overstayed: google.protobuf.duration_pb2.Duration | None = ...,
+        chip_seconds: builtins.float = ...,
+        peak_memory_bytes: builtins.int | None = ...,
+        mean_duty_cycle: builtins.float | None = ...,
+        hosted: builtins.bool = ...,
+        preemptible: builtins.bool = ...,
+        gang: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "_mean_duty_cycle", b"_mean_duty_cycle", "_peak_memory_bytes", b"_peak_memory_bytes", "ended", b"ended", "ending", b"ending", "exit_status", b"exit_status", "granted", b"granted", "mean_duty_cycle", b"mean_duty_cycle", "overstayed", b"overstayed", "peak_memory_bytes", b"peak_memory_bytes", "ran", b"ran", "waited", b"waited"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "_mean_duty_cycle", b"_mean_duty_cycle", "_peak_memory_bytes", b"_peak_memory_bytes", "chip_seconds", b"chip_seconds", "chips", b"chips", "demand", b"demand", "ended", b"ended", "ending", b"ending", "exit_status", b"exit_status", "fence", b"fence", "gang", b"gang", "granted", b"granted", "hosted", b"hosted", "id", b"id", "labels", b"labels", "mean_duty_cycle", b"mean_duty_cycle", "name", b"name", "overstayed", b"overstayed", "owner", b"owner", "peak_memory_bytes", b"peak_memory_bytes", "preemptible", b"preemptible", "ran", b"ran", "waited", b"waited"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_exit_status", b"_exit_status"]) -> typing.Literal["exit_status"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_mean_duty_cycle", b"_mean_duty_cycle"]) -> typing.Literal["mean_duty_cycle"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_peak_memory_bytes", b"_peak_memory_bytes"]) -> typing.Literal["peak_memory_bytes"] | None: ...
+
+global___PastLease = PastLease
+
+@typing.final
+class ListHistoryRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    OWNER_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    LEASE_ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    CHIP_IDS_FIELD_NUMBER: builtins.int
+    SINCE_FIELD_NUMBER: builtins.int
+    FAILED_FIELD_NUMBER: builtins.int
+    owner: builtins.str
+    """Each of these that is given narrows the list."""
+    page_size: builtins.int
+    """At most this many. 100 if unset. A page may be shorter, or empty, and still have another after it."""
+    page_token: builtins.str
+    """The `next_page_token` of the page before."""
+    lease_id: builtins.str
+    name: builtins.str
+    failed: builtins.bool
+    """Those whose job or driver process failed, or was lost."""
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    @property
+    def chip_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Those that had any of these chips."""
+
+    @property
+    def since(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Those that ended then or later."""
+
+    def __init__(
+        self,
+        *,
+        owner: builtins.str = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+        lease_id: builtins.str = ...,
+        name: builtins.str = ...,
+        chip_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        since: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        failed: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["since", b"since"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chip_ids", b"chip_ids", "failed", b"failed", "labels", b"labels", "lease_id", b"lease_id", "name", b"name", "owner", b"owner", "page_size", b"page_size", "page_token", b"page_token", "since", b"since"]) -> None: ...
+
+global___ListHistoryRequest = ListHistoryRequest
+
+@typing.final
+class ListHistoryResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LEASES_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    """Empty on the last page."""
+    @property
+    def leases(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PastLease]: ...
+    def __init__(
+        self,
+        *,
+        leases: collections.abc.Iterable[global___PastLease] | None = ...,
+        next_page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["leases", b"leases", "next_page_token", b"next_page_token"]) -> None: ...
+
+global___ListHistoryResponse = ListHistoryResponse
+
+@typing.final
+class GetUsageRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SINCE_FIELD_NUMBER: builtins.int
+    UNTIL_FIELD_NUMBER: builtins.int
+    @property
+    def since(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Unset: as far back as the history goes."""
+
+    @property
+    def until(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Unset: now."""
+
+    def __init__(
+        self,
+        *,
+        since: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        until: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["since", b"since", "until", b"until"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["since", b"since", "until", b"until"]) -> None: ...
+
+global___GetUsageRequest = GetUsageRequest
+
+@typing.final
+class GetUsageResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Owner(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        OWNER_FIELD_NUMBER: builtins.int
+        CHIP_SECONDS_FIELD_NUMBER: builtins.int
+        LEASES_FIELD_NUMBER: builtins.int
+        owner: builtins.str
+        chip_seconds: builtins.float
+        """Of a lease that lies partly in the period, only that part counts."""
+        leases: builtins.int
+        def __init__(
+            self,
+            *,
+            owner: builtins.str = ...,
+            chip_seconds: builtins.float = ...,
+            leases: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["chip_seconds", b"chip_seconds", "leases", b"leases", "owner", b"owner"]) -> None: ...
+
+    OWNERS_FIELD_NUMBER: builtins.int
+    COMPLETE_SINCE_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    source: builtins.int
+    """The same in the replies of all the daemons of one slice, for as long as it has the same leader."""
+    @property
+    def owners(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GetUsageResponse.Owner]: ...
+    @property
+    def complete_since(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Set if the history has been cut short within the period, so that leases which ended before this are missing."""
+
+    def __init__(
+        self,
+        *,
+        owners: collections.abc.Iterable[global___GetUsageResponse.Owner] | None = ...,
+        complete_since: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        source: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["complete_since", b"complete_since"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["complete_since", b"complete_since", "owners", b"owners", "source", b"source"]) -> None: ...
+
+global___GetUsageResponse = GetUsageResponse

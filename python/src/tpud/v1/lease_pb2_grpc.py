@@ -73,6 +73,21 @@ class LeaseServiceStub(object):
                 request_serializer=tpud_dot_v1_dot_lease__pb2.RevokeRequest.SerializeToString,
                 response_deserializer=tpud_dot_v1_dot_lease__pb2.RevokeResponse.FromString,
                 _registered_method=True)
+        self.WatchLeases = channel.unary_stream(
+                '/tpud.v1.LeaseService/WatchLeases',
+                request_serializer=tpud_dot_v1_dot_lease__pb2.WatchLeasesRequest.SerializeToString,
+                response_deserializer=tpud_dot_v1_dot_lease__pb2.WatchLeasesResponse.FromString,
+                _registered_method=True)
+        self.ListHistory = channel.unary_unary(
+                '/tpud.v1.LeaseService/ListHistory',
+                request_serializer=tpud_dot_v1_dot_lease__pb2.ListHistoryRequest.SerializeToString,
+                response_deserializer=tpud_dot_v1_dot_lease__pb2.ListHistoryResponse.FromString,
+                _registered_method=True)
+        self.GetUsage = channel.unary_unary(
+                '/tpud.v1.LeaseService/GetUsage',
+                request_serializer=tpud_dot_v1_dot_lease__pb2.GetUsageRequest.SerializeToString,
+                response_deserializer=tpud_dot_v1_dot_lease__pb2.GetUsageResponse.FromString,
+                _registered_method=True)
 
 
 class LeaseServiceServicer(object):
@@ -134,6 +149,27 @@ class LeaseServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WatchLeases(self, request, context):
+        """Sends every grant, notice and end as it happens. It begins with a snapshot, unless it can go on from `resume_token`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListHistory(self, request, context):
+        """Lists the leases and waiters that have ended, latest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetUsage(self, request, context):
+        """Says how much chip-time each owner has had, most first. Leases that still have chips count too.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_LeaseServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -171,6 +207,21 @@ def add_LeaseServiceServicer_to_server(servicer, server):
                     servicer.Revoke,
                     request_deserializer=tpud_dot_v1_dot_lease__pb2.RevokeRequest.FromString,
                     response_serializer=tpud_dot_v1_dot_lease__pb2.RevokeResponse.SerializeToString,
+            ),
+            'WatchLeases': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchLeases,
+                    request_deserializer=tpud_dot_v1_dot_lease__pb2.WatchLeasesRequest.FromString,
+                    response_serializer=tpud_dot_v1_dot_lease__pb2.WatchLeasesResponse.SerializeToString,
+            ),
+            'ListHistory': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListHistory,
+                    request_deserializer=tpud_dot_v1_dot_lease__pb2.ListHistoryRequest.FromString,
+                    response_serializer=tpud_dot_v1_dot_lease__pb2.ListHistoryResponse.SerializeToString,
+            ),
+            'GetUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUsage,
+                    request_deserializer=tpud_dot_v1_dot_lease__pb2.GetUsageRequest.FromString,
+                    response_serializer=tpud_dot_v1_dot_lease__pb2.GetUsageResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -366,6 +417,87 @@ class LeaseService(object):
             '/tpud.v1.LeaseService/Revoke',
             tpud_dot_v1_dot_lease__pb2.RevokeRequest.SerializeToString,
             tpud_dot_v1_dot_lease__pb2.RevokeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchLeases(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tpud.v1.LeaseService/WatchLeases',
+            tpud_dot_v1_dot_lease__pb2.WatchLeasesRequest.SerializeToString,
+            tpud_dot_v1_dot_lease__pb2.WatchLeasesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListHistory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tpud.v1.LeaseService/ListHistory',
+            tpud_dot_v1_dot_lease__pb2.ListHistoryRequest.SerializeToString,
+            tpud_dot_v1_dot_lease__pb2.ListHistoryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tpud.v1.LeaseService/GetUsage',
+            tpud_dot_v1_dot_lease__pb2.GetUsageRequest.SerializeToString,
+            tpud_dot_v1_dot_lease__pb2.GetUsageResponse.FromString,
             options,
             channel_credentials,
             insecure,

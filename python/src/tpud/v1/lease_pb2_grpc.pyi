@@ -72,6 +72,24 @@ class LeaseServiceStub:
     ]
     """Ends anyone's lease, after a notice. Admins only."""
 
+    WatchLeases: grpc.UnaryStreamMultiCallable[
+        tpud.v1.lease_pb2.WatchLeasesRequest,
+        tpud.v1.lease_pb2.WatchLeasesResponse,
+    ]
+    """Sends every grant, notice and end as it happens. It begins with a snapshot, unless it can go on from `resume_token`."""
+
+    ListHistory: grpc.UnaryUnaryMultiCallable[
+        tpud.v1.lease_pb2.ListHistoryRequest,
+        tpud.v1.lease_pb2.ListHistoryResponse,
+    ]
+    """Lists the leases and waiters that have ended, latest first."""
+
+    GetUsage: grpc.UnaryUnaryMultiCallable[
+        tpud.v1.lease_pb2.GetUsageRequest,
+        tpud.v1.lease_pb2.GetUsageResponse,
+    ]
+    """Says how much chip-time each owner has had, most first. Leases that still have chips count too."""
+
 class LeaseServiceAsyncStub:
     """Exclusive, all-or-nothing use of chips. A change is on disk before it is acknowledged.
 
@@ -125,6 +143,24 @@ class LeaseServiceAsyncStub:
         tpud.v1.lease_pb2.RevokeResponse,
     ]
     """Ends anyone's lease, after a notice. Admins only."""
+
+    WatchLeases: grpc.aio.UnaryStreamMultiCallable[
+        tpud.v1.lease_pb2.WatchLeasesRequest,
+        tpud.v1.lease_pb2.WatchLeasesResponse,
+    ]
+    """Sends every grant, notice and end as it happens. It begins with a snapshot, unless it can go on from `resume_token`."""
+
+    ListHistory: grpc.aio.UnaryUnaryMultiCallable[
+        tpud.v1.lease_pb2.ListHistoryRequest,
+        tpud.v1.lease_pb2.ListHistoryResponse,
+    ]
+    """Lists the leases and waiters that have ended, latest first."""
+
+    GetUsage: grpc.aio.UnaryUnaryMultiCallable[
+        tpud.v1.lease_pb2.GetUsageRequest,
+        tpud.v1.lease_pb2.GetUsageResponse,
+    ]
+    """Says how much chip-time each owner has had, most first. Leases that still have chips count too."""
 
 class LeaseServiceServicer(metaclass=abc.ABCMeta):
     """Exclusive, all-or-nothing use of chips. A change is on disk before it is acknowledged.
@@ -193,5 +229,29 @@ class LeaseServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[tpud.v1.lease_pb2.RevokeResponse, collections.abc.Awaitable[tpud.v1.lease_pb2.RevokeResponse]]:
         """Ends anyone's lease, after a notice. Admins only."""
+
+    @abc.abstractmethod
+    def WatchLeases(
+        self,
+        request: tpud.v1.lease_pb2.WatchLeasesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[tpud.v1.lease_pb2.WatchLeasesResponse], collections.abc.AsyncIterator[tpud.v1.lease_pb2.WatchLeasesResponse]]:
+        """Sends every grant, notice and end as it happens. It begins with a snapshot, unless it can go on from `resume_token`."""
+
+    @abc.abstractmethod
+    def ListHistory(
+        self,
+        request: tpud.v1.lease_pb2.ListHistoryRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tpud.v1.lease_pb2.ListHistoryResponse, collections.abc.Awaitable[tpud.v1.lease_pb2.ListHistoryResponse]]:
+        """Lists the leases and waiters that have ended, latest first."""
+
+    @abc.abstractmethod
+    def GetUsage(
+        self,
+        request: tpud.v1.lease_pb2.GetUsageRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tpud.v1.lease_pb2.GetUsageResponse, collections.abc.Awaitable[tpud.v1.lease_pb2.GetUsageResponse]]:
+        """Says how much chip-time each owner has had, most first. Leases that still have chips count too."""
 
 def add_LeaseServiceServicer_to_server(servicer: LeaseServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

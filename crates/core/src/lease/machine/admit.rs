@@ -28,7 +28,8 @@ impl Step<'_> {
             return Ok(earlier.id);
         }
 
-        machine.check_possible(&request.demand)?;
+        machine.check_possible(request)?;
+        let time_limit = machine.time_limit_for(request)?;
         let (owner, policy) = (&request.owner, &machine.policy);
         if machine.ledger.usage(owner).leases >= policy.leases_per_user {
             let limit = policy.leases_per_user;
@@ -37,9 +38,9 @@ impl Step<'_> {
                 "{owner} has {limit} leases and waiters, the limit (limits.leases_per_user); release some"
             );
         }
-        let place = machine.place_now(owner, &request.demand);
+        let place = machine.place_now(request, time_limit, self.now.time);
         if place.is_none() && wait.is_zero() {
-            let obstacle = machine.obstacle(owner, &request.demand);
+            let obstacle = machine.obstacle(request);
             return Err(Error { message: format!("{obstacle}; try later, or wait in the queue"), ..obstacle });
         }
         if place.is_none() && machine.ledger.queue().waiters().len() >= policy.waiters {
@@ -59,15 +60,21 @@ impl Step<'_> {
             since: self.now.wall,
             revocation: None,
             ranks: Default::default(),
+            time_limit,
+            turn: None,
+            guests: Default::default(),
+            account: Default::default(),
             volatile: Volatile { followers: 1, wait_until: self.after(wait), ..Volatile::default() },
         };
         let id = lease.id;
         match place {
             Some(place) => self.assign(lease, place),
             None => {
-                // Behind an earmark, a newcomer changes the plan only if it can preempt.
-                let may_preempt = !request.preemptible && !self.machine.ledger.chips().preemptible.is_empty();
-                self.reschedule = self.machine.plan.earmark.is_none() || may_preempt;
+                // Behind an earmark and others like it, a newcomer changes the plan only if it can take chips back.
+                let (ledger, leased) = (&self.machine.ledger, self.machine.ledger.chips());
+                let may_claim = !leased.idle.is_empty() || (!request.preemptible && !leased.preemptible.is_empty());
+                self.reschedule =
+                    self.machine.plan.earmark.is_none() || may_claim || !ledger.queue().has_line_for(&lease);
                 self.save(lease);
             }
         }
@@ -75,9 +82,13 @@ impl Step<'_> {
     }
 
     /// Gives a waiter or a newcomer its chips.
-    pub(super) fn assign(&mut self, lease: Lease, chips: Place) {
+    pub(super) fn assign(&mut self, mut lease: Lease, chips: Place) {
         // These chips may be all that a waiter needs to preempt, or may take the owner's own waiters over the cap.
         self.reschedule |= lease.request.preemptible || self.machine.policy.chips_per_user.is_some();
+        // An earmark that an admin's priority has displaced must be made afresh.
+        self.reschedule |= lease.request.priority.overall != 0;
+        let longest_start = self.machine.longest_start(&lease.request);
+        lease.volatile.time_up_at = lease.time_limit.map(|limit| self.after(longest_start.saturating_add(limit)));
         self.prepare(Lease { chips, ..lease });
     }
 
@@ -86,7 +97,7 @@ impl Step<'_> {
             return Err(self.machine.answer_from_the_past(past, host));
         }
         let lease = self.machine.live_lease(id)?.clone();
-        if let Scope::Renewed { .. } = lease.request.scope {
+        if !matches!(lease.request.scope, Scope::Stream { .. }) {
             fail!(FAILED_PRECONDITION, "lease {id} came from Acquire, so it has no stream; keep it with Renew");
         }
         if lease.request.gang.is_some() != rank.is_some() {
@@ -125,17 +136,19 @@ impl Step<'_> {
         {
             lease = self.leave(&lease, seat.host);
         }
+        let hung_up = || Ending::new(Cause::HungUp, "its holder hung up");
         let linger = match lease.request.scope {
             _ if lease.volatile.followers > 0 => return,
             _ if !lease.ranks.is_empty() => return self.await_return(&lease),
             Scope::Stream { linger } if lease.is_waiting() => linger.min(RESTART_GRACE),
             Scope::Stream { linger } => linger,
             // The caller never saw the grant. Only a repeat of its request could still learn the secret.
-            Scope::Renewed { .. } if lease.phase == Phase::Active && lease.request.request_id.is_some() => return,
-            Scope::Renewed { .. } => Duration::ZERO,
+            _ if lease.phase == Phase::Active && lease.request.request_id.is_some() => return,
+            Scope::UntilReleased if !lease.request.hosted => return self.vacated(&lease, hung_up()),
+            _ => Duration::ZERO,
         };
         if linger.is_zero() {
-            self.end(&lease, Ending::new(Cause::HungUp, "its holder hung up"));
+            self.end(&lease, hung_up());
         } else {
             self.update(lease.with(|it| it.volatile.expires = Some(self.after(linger))));
         }
@@ -166,16 +179,26 @@ impl Step<'_> {
 
     pub(super) fn renew(&mut self, id: LeaseId) -> Result<()> {
         let lease = self.machine.live_lease(id)?;
-        let Scope::Renewed { ttl } = lease.request.scope else {
-            fail!(
+        let ttl = match lease.request.scope {
+            Scope::Stream { .. } => fail!(
                 FAILED_PRECONDITION,
                 "lease {id} came from Hold and lives while its stream is open; it needs no renewal"
-            );
+            ),
+            Scope::UntilReleased => {
+                fail!(FAILED_PRECONDITION, "lease {id} lasts until it is released; it needs no renewal")
+            }
+            _ if lease.phase != Phase::Active => fail!(FAILED_PRECONDITION, "lease {id} has not been granted yet"),
+            Scope::Renewed { ttl } => ttl,
         };
-        if lease.phase != Phase::Active {
-            fail!(FAILED_PRECONDITION, "lease {id} has not been granted yet");
-        }
         self.update(lease.with(|it| it.volatile.expires = Some(self.after(ttl))));
+        Ok(())
+    }
+
+    pub(super) fn set_ttl(&mut self, id: LeaseId, ttl: Duration) -> Result<()> {
+        self.renew(id)?;
+        let lease = self.machine.live_lease(id)?;
+        let request = Arc::new(Request { scope: Scope::Renewed { ttl }, ..Request::clone(&lease.request) });
+        self.save(lease.with(|it| (it.request, it.volatile.expires) = (request, Some(self.after(ttl)))));
         Ok(())
     }
 }

@@ -72,6 +72,7 @@ impl Step<'_> {
             Some(known) => known.with(|it| {
                 it.chips = it.chips.iter().merge(part.chips.iter()).copied().collect();
                 it.ranks.extend(part.ranks.clone());
+                it.guests.extend(part.guests.clone());
                 if let Phase::Draining { occupied, .. } = &mut it.phase {
                     *occupied = true;
                 }
@@ -88,7 +89,7 @@ impl Step<'_> {
             // Its holder can no longer name it, but its chips must still wait for its job.
             self.machine.counters.last_lease_id += 1;
             let ending = Ending::new(Cause::Revoked, "its id was given again after the slice's state was restored");
-            let occupied = lease.request.job.is_some() || !lease.ranks.is_empty();
+            let occupied = lease.request.job.is_some() || !lease.ranks.is_empty() || !lease.guests.is_empty();
             lease =
                 Lease { id: self.machine.counters.last_lease_id, phase: Phase::Draining { ending, occupied }, ..lease };
         }

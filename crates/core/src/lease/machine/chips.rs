@@ -4,9 +4,9 @@ use std::{ops::Range, sync::Arc};
 
 use imbl::OrdMap;
 
-use super::{Machine, Step};
+use super::{Machine, SPOT_PREEMPTION, Step};
 use crate::{
-    lease::{ChipSet, Effect, Lease, Observation, Record},
+    lease::{ChipSet, Effect, Lease, Observation, Record, Warnings},
     topology::Slot,
 };
 
@@ -15,24 +15,40 @@ pub(super) struct Conditions {
     pub reach: Range<Slot>,
     pub cordons: OrdMap<Slot, Arc<str>>,
     pub observations: OrdMap<Slot, Observation>,
+    per_host: usize,
+    /// By host.
+    pub warnings: OrdMap<usize, Warnings>,
+    pub is_preempted: bool,
     /// In reach, not cordoned and not unavailable.
     pub serviceable: ChipSet,
     pub open: ChipSet,
 }
 
 impl Conditions {
-    pub fn new(chip_count: usize, reach: Range<Slot>) -> Self {
+    pub fn new(chip_count: usize, per_host: usize, reach: Range<Slot>) -> Self {
         Self {
             serviceable: ChipSet::of_range(chip_count, reach.clone()),
             open: ChipSet::empty(chip_count),
             cordons: OrdMap::new(),
             observations: OrdMap::new(),
+            warnings: OrdMap::new(),
+            is_preempted: false,
+            per_host,
             reach,
         }
     }
 
-    pub fn unavailable(&self, chip: Slot) -> Option<&Arc<str>> {
-        self.observations.get(&chip)?.unavailable.as_ref()
+    pub fn unavailable(&self, chip: Slot) -> Option<&str> {
+        let seen = self.observations.get(&chip).and_then(|seen| seen.unavailable.as_deref());
+        let maintenance =
+            || self.warnings.get(&(chip / self.per_host)).filter(|it| it.is_maintenance_due)?.maintenance.as_deref();
+        seen.or(self.is_preempted.then_some(SPOT_PREEMPTION)).or_else(maintenance)
+    }
+
+    pub fn set_warnings(&mut self, host: usize, warnings: &Warnings) {
+        self.warnings.insert(host, warnings.clone());
+        self.is_preempted = self.warnings.values().any(|it| it.is_preempted);
+        self.reach.clone().for_each(|chip| self.refresh(chip));
     }
 
     pub fn set_cordon(&mut self, chip: Slot, reason: Option<Arc<str>>) {

@@ -4,9 +4,12 @@ use std::{sync::Arc, time::Duration};
 
 use tpud_api::error::Result;
 
-use super::Step;
+use super::{Step, accounts::CHECKPOINT_EVERY};
 use crate::{
-    lease::{Cause, Effect, Ending, JobReport, Lease, LeaseId, Phase, Place, Principal, Revocation, Scope, Volatile},
+    lease::{
+        Cause, Effect, Ending, JobReport, Lease, LeaseId, Phase, Place, Principal, Record, Request, Revocation, Scope,
+        Volatile,
+    },
     text,
 };
 
@@ -27,29 +30,49 @@ pub(super) fn patience_with(draining: &Lease) -> Duration {
 
 impl Step<'_> {
     pub(super) fn end(&mut self, lease: &Arc<Lease>, ending: Ending) {
-        let has_process =
-            lease.request.hosted || lease.request.job.is_some() || lease.ranks.values().any(|rank| !rank.is_gone);
-        self.end_with(lease, ending, has_process && lease.is_in_use());
+        let has_jobs = lease.ranks.values().any(|rank| !rank.is_gone) || !lease.guests.is_empty();
+        self.end_with(lease, ending, (lease.is_occupied_as_a_whole() || has_jobs) && lease.is_in_use());
     }
 
     pub(super) fn release(&mut self, id: LeaseId, by: Option<&Principal>, report: &JobReport) -> Result<()> {
-        let tracked = self.machine.ledger.get(id).filter(|lease| report.is_gone && lease.request.job.is_some());
-        if let Some(lease) = tracked.cloned() {
-            self.note_late_exit(&lease, report);
-            self.vacated(&lease, ending_of_release(&lease, by, report));
+        let lease = self.machine.lease(id)?.clone();
+        let ending = ending_of_release(&lease, by, report);
+        if report.is_gone && lease.request.job.is_some() {
+            let lease = Arc::new(self.note_late_exit(&lease, report));
+            self.vacated(&lease, ending);
+        } else if lease.request.scope == Scope::UntilReleased {
+            // From here on it is like any other, and drains only for what still runs in it.
+            let request =
+                Arc::new(Request { scope: Scope::Renewed { ttl: Duration::ZERO }, ..Request::clone(&lease.request) });
+            let lease = Arc::new(Lease { request, ..self.note_late_exit(&lease, report) });
+            match lease.guests.is_empty() && !lease.request.hosted {
+                true => self.vacated(&lease, ending),
+                false if lease.ending().is_some() => self.drain(Arc::unwrap_or_clone(lease)),
+                false => self.end(&lease, ending),
+            }
         } else {
-            let lease = self.machine.live_lease(id)?.clone();
-            self.end(&lease, ending_of_release(&lease, by, report));
+            self.machine.live_lease(id)?;
+            self.end(&lease, ending);
         }
         Ok(())
     }
 
-    /// For a job that has outlived its lease.
-    pub(super) fn note_late_exit(&mut self, lease: &Arc<Lease>, report: &JobReport) {
-        let is_news = lease.ending().is_some_and(|ending| ending.exit_status.is_none());
-        if let Some(exit_status) = report.exit_status.filter(|_| is_news) {
+    pub(super) fn cancel(&mut self, id: LeaseId, by: &Principal) -> Result<()> {
+        let lease = self.machine.live_lease(id)?.clone();
+        self.end(&lease, Ending::new(Cause::Cancelled, format!("cancelled by {by}")));
+        Ok(())
+    }
+
+    /// For a job that has outlived its lease. Returns the lease with the job's exit status.
+    pub(super) fn note_late_exit(&mut self, lease: &Arc<Lease>, report: &JobReport) -> Lease {
+        let mut noted = Lease::clone(lease);
+        if let Phase::Draining { ending: Ending { exit_status: known @ None, .. }, .. } = &mut noted.phase
+            && let Some(exit_status) = report.exit_status
+        {
+            *known = Some(exit_status);
             self.out.effects.push(Effect::JobEnded { lease: lease.clone(), exit_status });
         }
+        noted
     }
 
     /// `occupied` says whether a driver process or job has still to exit.
@@ -66,7 +89,14 @@ impl Step<'_> {
 
     fn begin_draining(&mut self, lease: &Lease, ending: Ending, occupied: bool) {
         let phase = Phase::Draining { ending, occupied };
-        let mut lease = Lease { phase, revocation: None, volatile: Volatile::default(), ..lease.clone() };
+        let mut lease = lease.clone();
+        lease.note_load(self.now.time);
+        if lease.account.ended.is_none() {
+            lease.account.ended = Some(if lease.account.is_closed { lease.charged_until() } else { self.now.wall });
+            lease.account.chips = lease.chips.clone();
+        }
+        let mut lease = Lease { phase, revocation: None, volatile: Volatile::default(), ..lease };
+        lease.volatile.checkpoint_at = Some(self.after(CHECKPOINT_EVERY));
         lease.volatile.phase_until = Some(self.after(patience_with(&lease)));
         self.drain(lease);
     }
@@ -80,11 +110,12 @@ impl Step<'_> {
     }
 
     /// Keeps a lease that is over on just the chips that are still in use.
-    pub(super) fn drain(&mut self, lease: Lease) {
+    pub(super) fn drain(&mut self, mut lease: Lease) {
+        self.charge(&mut lease);
         let occupied = matches!(lease.phase, Phase::Draining { occupied: true, .. });
         let (machine, grid) = (&*self.machine, &self.machine.grid);
         let is_occupied =
-            |chip| occupied && (lease.request.gang.is_none() || lease.job_on(grid.host_of(chip)).is_some());
+            |chip| occupied && (lease.is_occupied_as_a_whole() || lease.job_on(grid.host_of(chip)).is_some());
         let chips: Place = lease
             .chips
             .iter()
@@ -94,6 +125,9 @@ impl Step<'_> {
         self.reschedule |= !lease.chips.is_empty();
         if chips.is_empty() {
             self.remove(lease.id);
+            if lease.request.caller != Principal::Probe {
+                self.out.records.push(Record::History(Arc::new(lease)));
+            }
         } else if chips == lease.chips {
             self.save(lease);
         } else {
@@ -113,16 +147,22 @@ impl Step<'_> {
 
     pub(super) fn revoke(&mut self, id: LeaseId, message: &Arc<str>, grace: Option<Duration>) -> Result<()> {
         let lease = self.machine.live_lease(id)?.clone();
-        let grace = grace.unwrap_or(self.machine.policy.notice);
+        self.give_notice(&lease, Cause::Revoked, message, grace.unwrap_or(self.machine.policy.notice));
+        Ok(())
+    }
+
+    /// It is never withdrawn, and only a sooner one replaces it.
+    pub(super) fn give_notice(&mut self, lease: &Arc<Lease>, cause: Cause, message: &Arc<str>, grace: Duration) {
         let due = self.after(grace);
         if grace.is_zero() || lease.phase != Phase::Active {
-            self.end(&lease, Ending::new(Cause::Revoked, message.clone()));
+            self.end(lease, Ending::new(cause, message.clone()));
         } else if lease.revocation.is_none() || due < lease.volatile.revoked_at {
-            let revocation = Some(Revocation { message: message.clone(), grace });
+            let revocation = Some(Revocation { cause, message: message.clone(), grace });
             self.save(lease.with(|it| (it.revocation, it.volatile.revoked_at) = (revocation, due)));
-            self.out.effects.push(Effect::Changed(id));
+            self.out.effects.push(Effect::Changed(lease.id));
+            // Chips that are earmarked beside its own may now be lent until then.
+            self.reschedule = true;
         }
-        Ok(())
     }
 
     pub(super) fn revoke_by_force(&mut self, id: LeaseId, message: &Arc<str>) -> Result<()> {
@@ -155,6 +195,9 @@ impl Step<'_> {
         let due_notice = lease.notice().filter(|notice| is_due(notice.due));
         let lost = volatile.silence.iter().flat_map(|it| &it.hosts).find(|&(_, &due)| is_due(due));
         let ending = match (&lease.phase, due_notice, lost, lease.request.scope) {
+            _ if is_due(volatile.checkpoint_at) => return self.checkpoint(lease),
+            _ if is_due(volatile.activity.overdue_at) => return self.idle_for_too_long(lease),
+            (Phase::Active, ..) if is_due(volatile.time_up_at) => return self.time_is_up(lease),
             (Phase::Draining { ending, .. }, ..) if is_being_killed(lease) => {
                 return self.begin_draining(lease, ending.clone(), false);
             }

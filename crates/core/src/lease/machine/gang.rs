@@ -12,7 +12,8 @@ use super::Step;
 use crate::lease::{Lease, LeaseId, Rank, RankState, Request, Secret};
 
 fn asks_alike(lease: &Lease, request: &Request) -> bool {
-    (&lease.request.demand, lease.request.preemptible) == (&request.demand, request.preemptible)
+    let terms = |it: &Request| (it.demand.clone(), it.preemptible, it.time_limit);
+    terms(&lease.request) == terms(request)
 }
 
 impl Step<'_> {

@@ -8,7 +8,7 @@ use super::{Hosts, Machine, Step};
 use crate::{
     lease::{
         Assignment, Cause, Demand, Driver, Effect, Ending, Greeting, JobReport, Lease, LeaseId, Observation, Phase,
-        RankState, Request, Silence, Size, Status, View, Volatile,
+        RankState, Request, Silence, Size, Status, View, Volatile, Warnings,
     },
     text,
 };
@@ -41,6 +41,8 @@ impl Machine {
             request,
             chips: lease.chips[start..end].into(),
             ranks: lease.ranks.get(&host).map(|rank| (host, rank.clone())).into_iter().collect(),
+            guests: lease.guests.get(&host).map(|&job| (host, job)).into_iter().collect(),
+            account: Default::default(),
             volatile: Volatile { round: lease.volatile.round, ..Volatile::default() },
             ..Lease::clone(lease)
         })
@@ -74,8 +76,12 @@ impl Machine {
 
 impl Step<'_> {
     pub(super) fn viewed(&mut self, host: usize, view: &View) {
+        self.warned(host, &view.warnings);
+        for lease in self.machine.ledger.duties_of(host).cloned().collect_vec() {
+            self.load_seen(&lease, host, view.leases.get(&lease.key()).and_then(|status| status.load));
+        }
         self.machine.grid.slot_range(Some(host)).zip(&view.chips).for_each(|(chip, seen)| self.observed(chip, seen));
-        for ((id, secret), Status { confirmation, driver, ended_job, outcome }) in &view.leases {
+        for ((id, secret), Status { confirmation, driver, ended_job, outcome, .. }) in &view.leases {
             // Each fact may change the lease, or end it.
             let current = |step: &Self| step.machine.ledger.get(*id).filter(|lease| lease.secret == *secret).cloned();
             if let Some((lease, confirmation)) = current(self).zip(confirmation.as_ref()) {
@@ -90,6 +96,9 @@ impl Step<'_> {
             match current(self).filter(|lease| ended_job.is_some() && lease.job_on(host) == *ended_job) {
                 Some(lease) if lease.request.gang.is_some() => {
                     self.rank_gone(&lease, host, Cause::RankFailed, "it was killed, or its host has rebooted");
+                }
+                Some(lease) if lease.request.job.is_none() => {
+                    self.guest_left(lease.id, host, None).expect("the lease is there")
                 }
                 Some(lease) => self.vacated(&lease, Ending::new(Cause::HungUp, "its job has exited")),
                 None => {}
@@ -114,6 +123,10 @@ impl Step<'_> {
         let unavailable = Some("its host's daemon is not answering".into());
         let observation = Observation { open: true, silent: true, unavailable, ..Default::default() };
         self.machine.grid.slot_range(Some(host)).for_each(|chip| self.observed(chip, &observation));
+        self.warned(host, &Warnings::default());
+        for lease in self.machine.ledger.duties_of(host).cloned().collect_vec() {
+            self.load_seen(&lease, host, None);
+        }
         for lease in self.machine.ledger.duties_of(host).cloned().collect_vec() {
             match lease.phase {
                 // It may come back with other chips than it has confirmed.
@@ -171,8 +184,8 @@ impl Step<'_> {
             // A rank that runs is left to the view, which may have its outcome.
             if lease.fence == 0 && lease.ranks.get(&host).is_some_and(|rank| is_earlier(&rank.boot_id)) {
                 self.leave(lease, host);
-            } else if is_earlier(&lease.boot_id) {
-                self.end(lease, Ending::new(Cause::Rebooted, "its holder's host rebooted"));
+            } else if is_earlier(&lease.boot_id) && !lease.outlives_reboots() {
+                self.end(lease, Ending::rebooted());
             } else if lease.volatile.expires.is_some() && self.machine.is_chosen(lease, host) {
                 self.await_return(lease);
             } else {

@@ -1,11 +1,16 @@
 //! The state machine: its state, and the dispatch of events.
 
+mod accounts;
 mod admit;
 mod adopt;
 mod chips;
 mod end;
+mod estimate;
 mod gang;
+mod guests;
 mod hosts;
+mod limits;
+mod loans;
 mod obstacle;
 mod past_gangs;
 mod prepare;
@@ -15,19 +20,21 @@ mod restore;
 mod schedule;
 #[cfg(test)]
 mod tests;
+mod turns;
 
 use std::{
     ops::{Range, RangeInclusive},
-    sync::Arc,
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
 pub use hosts::boot_of;
 use imbl::{OrdMap, Vector, ordmap::DiffItem};
+pub use limits::SPOT_PREEMPTION;
 pub use query::{ChipState, Fit};
 use tpud_api::error::Result;
 
-use self::{chips::Conditions, past_gangs::PastGangs, schedule::Plan};
+use self::{accounts::Shares, chips::Conditions, estimate::Estimates, past_gangs::PastGangs, schedule::Plan};
 use super::{Counters, Ending, Event, Grid, Lease, LeaseId, Now, Outbox, Record, ledger::Ledger};
 use crate::topology::Slot;
 
@@ -46,6 +53,12 @@ pub struct Policy {
     pub prepare_within: Duration,
     /// How long a gang goes on when neither a rank's daemon nor its keeper can be reached.
     pub host_lost_after: Duration,
+    /// The longest time limit, and that of a request which gives none.
+    pub max_time: Option<Duration>,
+    /// How long a lease may be idle before it yields to a waiter.
+    pub idle_limit: Option<Duration>,
+    /// After this long, an owner's use counts for half. Without it, waiters go by arrival.
+    pub half_life: Option<Duration>,
 }
 
 /// Where the agents are.
@@ -73,6 +86,11 @@ pub struct Machine {
     /// Why the latest leases that were not released ended, oldest first.
     endings: Vector<(LeaseId, Ending)>,
     past_gangs: PastGangs,
+    shares: Shares,
+    /// How many grants in a row have gone past the oldest waiter.
+    overtakes: usize,
+    /// Worked out when first asked for at each revision.
+    estimates: Arc<OnceLock<Estimates>>,
     revision: u64,
 }
 
@@ -91,13 +109,16 @@ impl Machine {
         let only_agent = if let Hosts::Alone(host) = hosts { Some(host) } else { None };
         Self {
             ledger: Ledger::new(&grid, only_agent),
-            conditions: Arc::new(Conditions::new(grid.chip_count(), reach)),
+            conditions: Arc::new(Conditions::new(grid.chip_count(), grid.per_host(), reach)),
             plan: Plan { earmark: None, claims: OrdMap::new() },
             counters: Counters::default(),
             endings: Vector::new(),
             stored_counters: Counters::default(),
             skipped_fences: Vector::new(),
             past_gangs: PastGangs::default(),
+            shares: Shares::new(),
+            overtakes: 0,
+            estimates: Arc::default(),
             hosts,
             revision: first_revision,
             grid,
@@ -112,10 +133,14 @@ impl Machine {
     }
 
     fn step<T>(&mut self, now: Now, out: &mut Outbox, change: impl FnOnce(&mut Step) -> T) -> T {
+        let revision = self.revision;
         let mut step = Step { machine: self, now, out, reschedule: false };
         let outcome = change(&mut step);
         while std::mem::take(&mut step.reschedule) {
             step.schedule();
+        }
+        if self.revision != revision {
+            self.estimates = Arc::default();
         }
         // An id that nobody has been told of, and that is in no record, may as well be given again.
         if self.counters != self.stored_counters && !out.records.is_empty() {
@@ -138,6 +163,12 @@ impl Step<'_> {
             Event::Attach { id, wait, ref rank } => return self.attach(id, wait, rank.as_ref()).map(|()| Some(id)),
             Event::RankEnded { id, host, ref report } => return self.rank_ended(id, host, report).map(|()| Some(id)),
             Event::Renew(id) => return self.renew(id).map(|()| Some(id)),
+            Event::SetTtl { id, ttl } => return self.set_ttl(id, ttl).map(|()| Some(id)),
+            Event::GuestCame { id, host, job } => return self.guest_came(id, host, job).map(|()| Some(id)),
+            Event::GuestLeft { id, host, exit_status } => {
+                return self.guest_left(id, host, exit_status).map(|()| Some(id));
+            }
+            Event::Cancel { id, ref by } => return self.cancel(id, by).map(|()| Some(id)),
             Event::Revoke { id, ref message, grace } => return self.revoke(id, message, grace).map(|()| Some(id)),
             Event::RevokeByForce { id, ref message } => return self.revoke_by_force(id, message).map(|()| Some(id)),
             Event::Release { id, ref by, ref report } => {
@@ -160,7 +191,7 @@ impl Step<'_> {
     /// Changes a lease in a way that a restart may forget.
     fn update(&mut self, lease: Lease) -> Arc<Lease> {
         let ledger = &mut self.machine.ledger;
-        let duty = |it: &Lease| (it.phase.clone(), it.volatile.round, it.chips.as_ptr());
+        let duty = |it: &Lease| (it.phase.clone(), it.volatile.round, it.chips.as_ptr(), it.guests.clone());
         match ledger.get(lease.id) {
             Some(old) if duty(old) == duty(&lease) => {
                 let changed = old.ranks.diff(&lease.ranks).map(|change| match change {

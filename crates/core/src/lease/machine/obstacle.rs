@@ -7,7 +7,7 @@ use tpud_api::error::{Error, error};
 
 use super::{ChipState, Machine};
 use crate::{
-    lease::{ChipSet, Demand, Lease, LeaseId, Principal},
+    lease::{ChipSet, Demand, Lease, LeaseId, Request},
     text,
     topology::Slot,
 };
@@ -15,8 +15,8 @@ use crate::{
 impl Machine {
     /// Why a waiter is still waiting.
     pub fn obstacle_of(&self, waiter: &Lease) -> String {
-        let (owner, demand) = (&waiter.request.owner, &waiter.request.demand);
-        match self.over_cap(owner, demand, waiter.id) {
+        let demand = &waiter.request.demand;
+        match self.over_cap(&waiter.request, waiter.id) {
             Some(over) => over,
             None if self.grid.lacks_positions_for(demand) => {
                 "the slice must first measure which hosts are neighbours, once it is idle".to_owned()
@@ -27,15 +27,17 @@ impl Machine {
     }
 
     /// Why there is no place now for a new request.
-    pub(super) fn obstacle(&self, owner: &Principal, demand: &Demand) -> Error {
-        match self.over_cap(owner, demand, 0) {
+    pub(super) fn obstacle(&self, request: &Request) -> Error {
+        let demand = &request.demand;
+        match self.over_cap(request, 0) {
             Some(over) => error!(Reason::UserCapReached, "{over}"),
             None => error!(Reason::NoRoom, "no room for {demand} now: {}", self.in_the_way(demand, 0)),
         }
     }
 
-    fn over_cap(&self, owner: &Principal, demand: &Demand, waiter: LeaseId) -> Option<String> {
-        let cap = self.policy.chips_per_user.filter(|_| !self.is_within_cap(owner, demand.chip_count(), waiter))?;
+    fn over_cap(&self, request: &Request, waiter: LeaseId) -> Option<String> {
+        let Request { owner, demand, .. } = request;
+        let cap = self.policy.chips_per_user.filter(|_| !self.is_within_cap(request, waiter))?;
         Some(format!("{demand} would take {owner} over the cap of {} for each user", text::count(cap, "chip")))
     }
 
@@ -86,7 +88,7 @@ impl Machine {
         match (self.chip_state(chip), self.conditions.cordons.get(&chip)) {
             (ChipState::Foreign, _) => format!("a chip is open without a lease{holder}"),
             (ChipState::Unavailable, _) => {
-                format!("a chip is unavailable ({})", self.conditions.unavailable(chip).map_or("not here", |why| why))
+                format!("a chip is unavailable ({})", self.conditions.unavailable(chip).unwrap_or("not here"))
             }
             (_, Some(reason)) => format!("a chip is cordoned ({reason})"),
             (_, None) => format!("a chip is still in use by a lease that has ended{holder}"),

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use itertools::Itertools;
 use tpud_api::error::Code;
 
-use super::{Machine, Step};
+use super::{Machine, Step, accounts::CHECKPOINT_EVERY};
 use crate::{
     lease::{Cause, ChipSet, Confirmation, Effect, Ending, Lease, Phase, Place, Rank, RankState, Scope},
     text,
@@ -127,9 +127,14 @@ impl Step<'_> {
         };
         lease.ranks = lease.ranks.iter().map(at_the_start).collect();
         (lease.phase, lease.fence, lease.since) = (Phase::Active, self.machine.counters.last_fence, self.now.wall);
+        (lease.turn, lease.account.waited) = (None, waited);
         lease.volatile.phase_until = None;
-        if let Scope::Renewed { ttl } = lease.request.scope {
-            lease.volatile.expires = Some(self.after(ttl));
+        lease.volatile.time_up_at = lease.time_limit.map(|limit| self.after(limit));
+        lease.volatile.checkpoint_at = Some(self.after(CHECKPOINT_EVERY));
+        match lease.request.scope {
+            Scope::Renewed { ttl } => lease.volatile.expires = Some(self.after(ttl)),
+            Scope::UntilReleased => lease.volatile.expires = None,
+            Scope::Stream { .. } => {}
         }
         let lease = self.save(lease);
         self.out.effects.extend([Effect::Changed(lease.id), Effect::Granted { lease, waited }]);

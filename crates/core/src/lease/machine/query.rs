@@ -3,6 +3,7 @@
 use std::{
     ops::{Bound, Range},
     sync::Arc,
+    time::Duration,
 };
 
 use itertools::Itertools;
@@ -10,7 +11,10 @@ use tpud_api::error::{Error, Reason, Result, error, fail};
 
 use super::{Hosts, Machine};
 use crate::{
-    lease::{ChipSet, Demand, Ending, Grid, Holder, Lease, LeaseId, Observation, Phase, Place, Principal, Time},
+    lease::{
+        ChipSet, Demand, Ending, Grid, Holder, Lease, LeaseId, Observation, Phase, Place, Principal, Request, Scope,
+        Time, Warnings,
+    },
     topology::Slot,
 };
 
@@ -60,8 +64,7 @@ impl Machine {
 
     /// A lease in any phase, or why there is none.
     pub fn lease(&self, id: LeaseId) -> Result<&Arc<Lease>> {
-        let recent = || self.endings.iter().rev().find(|(ended, _)| *ended == id).map(|(_, ending)| ending);
-        self.ledger.get(id).ok_or_else(|| match recent().or_else(|| self.past_gang(id)?.ending()) {
+        self.ledger.get(id).ok_or_else(|| match self.ending_of(id) {
             Some(ending) => has_ended(id, ending, ""),
             None if (1..=self.counters.last_lease_id).contains(&id) => {
                 error!(Reason::LeaseEnded, "lease {id} has ended")
@@ -70,12 +73,22 @@ impl Machine {
         })
     }
 
+    /// Why a lease has ended, if it still drains, or has ended lately and was not simply released.
+    pub fn ending_of(&self, id: LeaseId) -> Option<&Ending> {
+        let recent = || self.endings.iter().rev().find(|(ended, _)| *ended == id).map(|(_, ending)| ending);
+        match self.ledger.get(id) {
+            Some(lease) => lease.ending(),
+            None => recent().or_else(|| self.past_gang(id)?.ending()),
+        }
+    }
+
     /// A lease that has not ended, or why there is none.
     pub fn live_lease(&self, id: LeaseId) -> Result<&Arc<Lease>> {
         let lease = self.lease(id)?;
         let Phase::Draining { ending, occupied, .. } = &lease.phase else { return Ok(lease) };
         let way_out = match occupied {
             _ if lease.request.hosted => String::new(),
+            true if lease.request.scope == Scope::UntilReleased => ". Its chips drain until it is released".to_owned(),
             true => format!(". Its chips drain until its job exits; an admin can `tpud revoke {id} --force`"),
             false => ". Its chips drain until they are closed; `tpud status` shows who has them open".to_owned(),
         };
@@ -90,18 +103,31 @@ impl Machine {
     }
 
     /// The leases that have chips, oldest first.
-    pub fn holders(&self) -> impl ExactSizeIterator<Item = &Arc<Lease>> {
+    pub fn holders(&self) -> impl ExactSizeIterator<Item = &Arc<Lease>> + DoubleEndedIterator {
         self.ledger.holders().values()
     }
 
-    /// Oldest first.
-    pub fn waiters(&self) -> impl ExactSizeIterator<Item = &Arc<Lease>> {
-        self.ledger.queue().waiters().values()
+    /// In the order in which they are served.
+    pub fn waiters(&self) -> impl Iterator<Item = &Arc<Lease>> {
+        self.ledger.queue().in_order()
     }
 
-    /// 1 for the oldest waiter, and 0 for a lease that is not waiting.
+    pub fn waiter_count(&self) -> usize {
+        self.ledger.queue().waiters().len()
+    }
+
+    /// 1 for the first waiter, and 0 for a lease that is not waiting.
     pub fn queue_position(&self, lease: &Lease) -> usize {
-        if lease.is_waiting() { self.ledger.queue().position(lease.id) } else { 0 }
+        if lease.is_waiting() { self.ledger.queue().position(lease) } else { 0 }
+    }
+
+    /// By host.
+    pub fn warnings(&self) -> impl Iterator<Item = (usize, &Warnings)> {
+        self.conditions.warnings.iter().map(|(&host, warnings)| (host, warnings))
+    }
+
+    pub fn why_unavailable(&self, chip: Slot) -> Option<&str> {
+        self.conditions.unavailable(chip)
     }
 
     pub fn chip_state(&self, chip: Slot) -> ChipState {
@@ -173,26 +199,29 @@ impl Machine {
 
     /// What `Acquire` would do now.
     pub fn fit(&self, owner: &Principal, demand: &Demand) -> Result<Fit> {
-        self.check_possible(demand)?;
-        Ok(self.place_now(owner, demand).map(Fit::Now).unwrap_or_else(|| {
+        let request = Request::new(owner.clone(), demand.clone());
+        self.check_possible(&request)?;
+        Ok(self.place_now(&request, None, Time::ZERO).map(Fit::Now).unwrap_or_else(|| {
             let reach = ChipSet::of_range(self.grid.chip_count(), self.reach());
             let nearest =
                 self.cheapest(demand, &self.attainable(), |_| 1).or_else(|| self.cheapest(demand, &reach, |_| 1));
-            Fit::Blocked { nearest: nearest.unwrap_or_default(), reason: self.obstacle(owner, demand).message }
+            Fit::Blocked { nearest: nearest.unwrap_or_default(), reason: self.obstacle(&request).message }
         }))
     }
 
-    pub(super) fn check_possible(&self, demand: &Demand) -> Result<()> {
+    pub(super) fn check_possible(&self, request: &Request) -> Result<()> {
+        let demand = &request.demand;
         self.grid.check(demand)?;
         match self.policy.chips_per_user {
-            Some(cap) if demand.chip_count() > cap => {
+            Some(cap) if demand.chip_count() > cap && !request.is_sure_to_yield() => {
                 fail!(INVALID_ARGUMENT, "{demand} is more than one user may hold here; ask for at most {cap}")
             }
             _ => Ok(()),
         }
     }
 
-    pub(super) fn place_now(&self, owner: &Principal, demand: &Demand) -> Option<Place> {
-        self.is_within_cap(owner, demand.chip_count(), 0).then(|| self.grid.place(demand, &self.grantable()))?
+    pub(super) fn place_now(&self, request: &Request, time_limit: Option<Duration>, now: Time) -> Option<Place> {
+        let offer = self.is_within_cap(request, 0).then(|| self.grantable())?;
+        self.grid.place(&request.demand, &offer).or_else(|| self.place_on_loan(request, time_limit, &offer, now))
     }
 }

@@ -59,12 +59,10 @@ impl Step<'_> {
         if rank == lease.ranks[&host] {
             return;
         }
-        let mut after = lease.with(|it| _ = it.ranks.insert(host, rank));
+        let mut after = if was_running { self.note_late_exit(lease, report) } else { Lease::clone(lease) };
+        after.ranks.insert(host, rank);
         if let Phase::Draining { occupied, .. } = &mut after.phase {
             *occupied &= after.ranks.values().any(|rank| !rank.is_gone);
-            if was_running {
-                self.note_late_exit(lease, report);
-            }
             return self.drain(after);
         }
 

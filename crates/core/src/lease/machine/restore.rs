@@ -7,7 +7,7 @@ use std::{
 
 use itertools::Itertools;
 
-use super::{Hosts, Machine, RESTART_GRACE, Step};
+use super::{Hosts, Machine, RESTART_GRACE, Step, accounts::CHECKPOINT_EVERY};
 use crate::lease::{Cause, Ending, Lease, Now, Outbox, Phase, Principal, Record, Scope, Volatile};
 
 impl Machine {
@@ -27,14 +27,21 @@ impl Machine {
             let is_alone = !step.machine.spans_daemons();
             let is_earlier = |then: &Option<Arc<str>>| is_alone && then.as_ref().is_some_and(|then| **then != *boot_id);
             for lease in step.machine.clone().leases_after(0) {
+                let closed = || Arc::new(lease.with(|it| it.account.is_closed = true));
+                let has_rebooted = is_earlier(&lease.boot_id) || lease.ranks.values().any(|it| is_earlier(&it.boot_id));
                 if lease.request.caller == Principal::Probe {
                     step.vacated(lease, Ending::new(Cause::Released, "the probe is over"));
-                } else if is_earlier(&lease.boot_id) || lease.ranks.values().any(|rank| is_earlier(&rank.boot_id)) {
-                    step.vacated(lease, Ending::new(Cause::Rebooted, "its holder's host rebooted"));
+                } else if has_rebooted && !lease.outlives_reboots() {
+                    step.vacated(&closed(), Ending::rebooted());
+                } else if is_alone && lease.request.hosted && lease.fence > 0 {
+                    // Its driver process went with the last daemon.
+                    step.take_up(&closed());
                 } else {
                     step.take_up(lease);
                 }
             }
+            step.warn_of_spot_preemption();
+            step.forget_faded_shares();
             step.reschedule = true;
         });
     }
@@ -50,19 +57,25 @@ impl Machine {
             Record::Gone(id) => self.ledger.remove(id),
             Record::PastGang(lease) => self.past_gangs.restore(lease, now.time),
             Record::GangForgotten(id) => self.past_gangs.remove(id),
+            Record::Share(owner, share) => self.shares.extend(share.map(|share| (owner, (share, 0.0)))),
+            Record::History(_) => {}
         }
     }
 }
 
 impl Step<'_> {
-    /// Gives a stored lease all its time again. What has become of its job or driver process is for its agents to say.
+    /// Gives a stored lease all its time to come back. What has become of its job or driver process is for its agents to say.
     pub(super) fn take_up(&mut self, stored: &Lease) {
         let mut lease = stored.clone();
+        lease.volatile.checkpoint_at = (lease.fence > 0).then(|| self.after(CHECKPOINT_EVERY));
         if lease.ending().is_some() {
             lease.volatile.phase_until = Some(self.after(super::end::patience_with(&lease)));
             return self.drain(lease);
         }
         let volatile = &mut lease.volatile;
+        // Only the wall clock can say how long it has run. Whatever that says, the holder gets its notice.
+        let used = self.now.wall.duration_since(stored.since).ok().filter(|_| stored.fence > 0).unwrap_or_default();
+        volatile.time_up_at = stored.time_limit.map(|limit| self.after(limit.saturating_sub(used)));
         volatile.lost_chip = self.machine.lost_chip(stored);
         volatile.wait_until = self.after(RESTART_GRACE.max(stored.wait));
         volatile.revoked_at = self.after(stored.revocation.as_ref().map(|it| it.grace).unwrap_or_default());
@@ -109,6 +122,7 @@ pub(super) fn time_to_come_back(lease: &Lease) -> Option<Duration> {
     match lease.request.scope {
         _ if lease.is_waiting() => Some(RESTART_GRACE),
         _ if lease.request.gang.is_some() && lease.fence > 0 => None,
+        Scope::UntilReleased => (lease.fence == 0).then_some(RESTART_GRACE),
         Scope::Renewed { ttl: own } | Scope::Stream { linger: own } => Some(own.max(RESTART_GRACE)),
     }
 }

@@ -1,10 +1,11 @@
-//! The queue's discipline: first come, first served, with backfill and preemption.
+//! The queue's discipline: in [order](crate::lease::queue::Key), with backfill and preemption.
 //!
-//! Waiters are taken oldest first, and one that fits outside what is kept for others is granted. One that does not
-//! may keep a place from later requests in one of two ways:
+//! A waiter that fits outside what is kept for others is granted. One that does not may keep a place from those behind
+//! it in one of two ways:
 //!
-//! - a *claim*, on a place that preemption alone can clear. Its preemptible leases are given notice.
-//! - the *earmark*, which goes to the oldest waiter without a claim, and stays on one place until that place clears.
+//! - a *claim*, on a place that only leases which yield to it are in the way of. They are given notice.
+//! - the *earmark*, which goes to the first waiter without a claim, and stays on one place until that place clears.
+//!   Its free chips may be [lent](super::loans) meanwhile.
 //!
 //! Both are made only for places that can be had, and are worked out again whenever that may have changed.
 
@@ -17,7 +18,10 @@ use std::{
 use imbl::OrdMap;
 
 use super::{Machine, Step};
-use crate::lease::{ChipSet, Demand, Effect, Lease, LeaseId, Place, Preemption, Principal};
+use crate::{
+    lease::{Cause, ChipSet, Demand, Effect, Lease, LeaseId, Place, Preemption, Request},
+    text,
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Plan {
@@ -47,7 +51,8 @@ struct Pass {
     claimable: ChipSet,
     attainable: ChipSet,
     earlier_earmark: Option<(LeaseId, Place)>,
-    failures: HashMap<Demand, Failures>,
+    /// By demand, and whether the waiter is preemptible.
+    failures: HashMap<(Demand, bool), Failures>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -64,14 +69,26 @@ impl Pass {
 }
 
 impl Machine {
-    /// Whether `owner` may have `more` chips, counting what its waiters other than `except` have claimed.
-    pub(super) fn is_within_cap(&self, owner: &Principal, more: usize, except: LeaseId) -> bool {
-        self.policy.chips_per_user.is_none_or(|cap| {
-            let is_theirs = |id| id != except && self.ledger.get(id).is_some_and(|it| it.request.owner.is(owner));
+    /// Whether its owner may have its chips too, counting what their waiters other than `except` have claimed.
+    pub(super) fn is_within_cap(&self, request: &Request, except: LeaseId) -> bool {
+        self.policy.chips_per_user.filter(|_| !request.is_sure_to_yield()).is_none_or(|cap| {
+            let counts = |other: &Request| other.owner.is(&request.owner) && !other.is_sure_to_yield();
+            let is_theirs = |id| id != except && self.ledger.get(id).is_some_and(|it| counts(&it.request));
             let claimed: usize =
                 self.plan.claims.iter().filter(|(id, _)| is_theirs(**id)).map(|(_, it)| it.len()).sum();
-            self.ledger.usage(owner).chips + claimed + more <= cap
+            self.ledger.usage(&request.owner).chips + claimed + request.demand.chip_count() <= cap
         })
+    }
+
+    /// The chips of the live leases that would yield to a waiter.
+    fn yielding_to(&self, waiter: &Request) -> ChipSet {
+        let leased = self.ledger.chips();
+        if waiter.preemptible { leased.idle.clone() } else { leased.idle.clone().with(&leased.preemptible) }
+    }
+
+    /// Those that can be had by giving notice, or by waiting for a lease that is over.
+    fn clearable_for(&self, waiter: &Request) -> ChipSet {
+        self.free().with(&self.ledger.chips().draining).with(&self.yielding_to(waiter))
     }
 
     /// The place that costs least to clear. `weigh` gives the cost of each chip of a lease.
@@ -96,27 +113,30 @@ impl Step<'_> {
         if self.machine.ledger.queue().waiters().is_empty() && before.earmark.is_none() && before.claims.is_empty() {
             return;
         }
+        self.reorder_queue();
         let mut pass = self.begin_pass();
-        let machine = &*self.machine;
-        let firsts = machine.ledger.queue().heads_of_lines().chain(machine.plan.claims.keys().copied());
-        let mut turns: BinaryHeap<_> = firsts.map(Reverse).collect();
-        while let Some(Reverse(id)) = turns.pop() {
-            if turns.peek() == Some(&Reverse(id)) {
+        let (claims, queue) = (&self.machine.plan.claims, self.machine.ledger.queue());
+        let firsts = queue.heads_of_lines().chain(claims.keys().map(|id| &queue.waiters()[id]));
+        let mut order: BinaryHeap<_> = firsts.map(|waiter| Reverse(queue.key(waiter))).collect();
+        while let Some(Reverse(key)) = order.pop() {
+            if order.peek() == Some(&Reverse(key)) {
                 continue;
             }
-            let Some(waiter) = self.machine.ledger.get(id).cloned() else { continue };
+            let Some(waiter) = self.machine.ledger.queue().waiters().get(&key.seniority.id).cloned() else { continue };
             if self.serve(&waiter, &mut pass) {
-                turns.extend(self.machine.ledger.queue().next_in_line(&waiter).map(Reverse));
+                let queue = self.machine.ledger.queue();
+                order.extend(queue.next_in_line(&waiter).map(|next| Reverse(queue.key(next))));
             }
         }
         // A later claim of its owner's may have taken the earmark's waiter over the cap.
         let machine = &*self.machine;
-        self.reschedule |= machine.plan.earmark.as_ref().is_some_and(|(id, place)| {
-            machine.ledger.get(*id).is_some_and(|it| !machine.is_within_cap(&it.request.owner, place.len(), *id))
-        });
+        self.reschedule |=
+            machine.plan.earmark.as_ref().is_some_and(|(id, _)| {
+                machine.ledger.get(*id).is_some_and(|it| !machine.is_within_cap(&it.request, *id))
+            });
         if self.machine.plan != before {
             self.machine.revision += 1;
-            self.give_and_withdraw_notices();
+            self.give_and_withdraw_notices(&before);
         }
     }
 
@@ -124,11 +144,15 @@ impl Step<'_> {
     fn begin_pass(&mut self) -> Pass {
         let machine = &mut *self.machine;
         let (free, attainable, leased) = (machine.free(), machine.attainable(), machine.ledger.chips());
-        let clearable = free.clone().with(&leased.preemptible).with(&leased.draining).within(&attainable);
+        let clearable =
+            free.clone().with(&leased.preemptible).with(&leased.idle).with(&leased.draining).within(&attainable);
         let earlier_earmark = machine.plan.earmark.take();
         for (id, place) in machine.plan.claims.clone() {
             let waiter = machine.ledger.queue().waiters().get(&id);
-            let stands = waiter.is_some_and(|waiter| machine.is_within_cap(&waiter.request.owner, place.len(), id));
+            let stands = waiter.is_some_and(|waiter| {
+                machine.is_within_cap(&waiter.request, id)
+                    && machine.clearable_for(&waiter.request).contains_all(&place)
+            });
             if !(stands && clearable.contains_all(&place)) {
                 machine.plan.claims.remove(&id);
             }
@@ -144,16 +168,19 @@ impl Step<'_> {
             self.serve_claimant(waiter, &claim, pass);
             return true;
         }
-        if !self.machine.is_within_cap(&request.owner, request.demand.chip_count(), waiter.id) {
+        if !self.machine.is_within_cap(request, waiter.id) {
             return false;
         }
 
-        let mut failed = pass.failures.get(&request.demand).copied().unwrap_or_default();
-        if !failed.to_fit
-            && let Some(place) = self.machine.grid.place(&request.demand, &pass.offer)
-        {
+        let (machine, is_there) = (&*self.machine, waiter.volatile.followers > 0);
+        let failed = pass.failures.entry((request.demand.clone(), request.preemptible)).or_default();
+        let place = if failed.to_fit { None } else { machine.grid.place(&request.demand, &pass.offer) };
+        failed.to_fit = place.is_none();
+        let on_loan = || machine.place_on_loan(request, waiter.time_limit, &pass.offer, self.now.time);
+        if let Some(place) = place.or_else(|| is_there.then(on_loan)?) {
             pass.keep(&place);
-            if waiter.volatile.followers > 0 {
+            if is_there {
+                self.count_overtake(waiter);
                 self.assign(Lease::clone(waiter), place);
             } else {
                 // It may be dead, so it gets nothing yet; but it keeps its turn until its time to come back is up.
@@ -161,18 +188,15 @@ impl Step<'_> {
             }
             return true;
         }
-        failed.to_fit = true;
 
-        let may_preempt = !request.preemptible && !failed.to_claim;
-        if may_preempt && waiter.volatile.followers > 0 {
-            if let Some(place) = self.place_by_preemption(&request.demand, pass) {
+        if is_there && !failed.to_claim {
+            if let Some(place) = self.place_by_preemption(request, &pass.claimable) {
                 pass.keep(&place);
                 self.machine.plan.claims.insert(waiter.id, place);
                 return true;
             }
             failed.to_claim = true;
         }
-        pass.failures.insert(request.demand.clone(), failed);
         if self.machine.plan.earmark.is_none() {
             self.earmark(waiter, pass);
         }
@@ -199,16 +223,17 @@ impl Step<'_> {
         }
     }
 
-    fn place_by_preemption(&self, demand: &Demand, pass: &Pass) -> Option<Place> {
-        let preemptible = &self.machine.ledger.chips().preemptible;
-        if preemptible.is_empty() {
+    fn place_by_preemption(&self, waiter: &Request, claimable: &ChipSet) -> Option<Place> {
+        let yielding = self.machine.yielding_to(waiter);
+        if yielding.is_empty() {
             return None;
         }
         // A small victim loses less work than a large one, and a lease that is over loses none.
         let weigh = |lease: &Lease| if lease.ending().is_some() { 0 } else { lease.chips.len() as u64 };
-        let place = self.machine.cheapest(demand, &pass.claimable, weigh)?;
+        let place =
+            self.machine.cheapest(&waiter.demand, &self.machine.clearable_for(waiter).within(claimable), weigh)?;
         let jumps_the_queue = |(_, earmark): &(LeaseId, Place)| {
-            !preemptible.contains_any(&place) && place.iter().any(|chip| earmark.binary_search(chip).is_ok())
+            !yielding.contains_any(&place) && place.iter().any(|chip| earmark.binary_search(chip).is_ok())
         };
         (!self.machine.plan.earmark.as_ref().is_some_and(jumps_the_queue)).then_some(place)
     }
@@ -226,11 +251,12 @@ impl Step<'_> {
         if !waiter.request.preemptible {
             pass.claimable.set_all(&place, false);
         }
+        self.protect_earmark(waiter, &place);
         self.machine.plan.earmark = Some((waiter.id, place));
     }
 
-    fn give_and_withdraw_notices(&mut self) {
-        if self.machine.ledger.chips().preemptible.is_empty() {
+    fn give_and_withdraw_notices(&mut self, before: &Plan) {
+        if self.machine.plan.claims.is_empty() && before.claims.is_empty() {
             return;
         }
         let claims = self.machine.plan.claims.iter();
@@ -240,9 +266,15 @@ impl Step<'_> {
         for lease in self.machine.ledger.holders().clone().values() {
             let claimant = lease.chips.iter().find_map(|chip| self.machine.ledger.get(*claimants.get(chip)?));
             let claimant = claimant.filter(|_| lease.ending().is_none());
-            let preemption = claimant.map(|waiter| Preemption {
-                message: format!("preempted by {}", waiter.title()).into(),
-                due: lease.volatile.preemption.as_ref().map_or(due, |earlier| earlier.due),
+            let preemption = claimant.map(|waiter| {
+                let due = lease.volatile.preemption.as_ref().map_or(due, |earlier| earlier.due);
+                let (cause, message) = match self.machine.policy.idle_limit {
+                    Some(limit) if waiter.request.preemptible || !lease.request.preemptible => {
+                        (Cause::Idle, format!("idle for over {} while {} waits", text::span(limit), waiter.title()))
+                    }
+                    _ => (Cause::Preempted, format!("preempted by {}", waiter.title())),
+                };
+                Preemption { cause, message: message.into(), due }
             });
             if preemption != lease.volatile.preemption {
                 self.update(lease.with(|it| it.volatile.preemption = preemption));

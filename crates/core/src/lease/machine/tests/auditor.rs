@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use super::NOTICE;
+use super::{IDLE_LIMIT, NOTICE};
 use crate::{
     lease::{
         Cause, ChipState, Demand, Driver, Effect, Event, Lease, LeaseId, Machine, Phase, RESTART_GRACE, Scope, Time,
@@ -27,6 +27,12 @@ pub struct Auditor {
     /// The time that each holder has been promised.
     safe_until: BTreeMap<LeaseId, Time>,
     noticed_at: BTreeMap<LeaseId, Time>,
+    /// When each holder was granted, unless the daemon has restarted since.
+    granted_at: BTreeMap<LeaseId, Time>,
+    idle_since: BTreeMap<LeaseId, Time>,
+    is_spot_preempted: bool,
+    ended: BTreeSet<LeaseId>,
+    pub history: BTreeSet<LeaseId>,
     /// The lease that the latest release was of.
     released: Option<LeaseId>,
     last_fence: u64,
@@ -34,9 +40,15 @@ pub struct Auditor {
     pub tally: BTreeMap<String, usize>,
 }
 
+fn is_a_schedulers(lease: &Lease) -> bool {
+    lease.request.scope == Scope::UntilReleased && !lease.request.hosted
+}
+
 fn own_time(lease: &Lease) -> Duration {
-    let (Scope::Renewed { ttl: own } | Scope::Stream { linger: own }) = lease.request.scope;
-    own
+    match lease.request.scope {
+        Scope::Renewed { ttl: own } | Scope::Stream { linger: own } => own,
+        Scope::UntilReleased => Duration::ZERO,
+    }
 }
 
 impl Auditor {
@@ -71,13 +83,23 @@ impl Auditor {
                     set(&mut self.open, chip, seen.open);
                     set(&mut self.missing, chip, seen.unavailable.is_some());
                 }
-                for ((id, _), _) in view.leases.iter().filter(|(_, status)| status.driver != Some(Driver::Open)) {
-                    self.occupied.remove(id);
+                self.is_spot_preempted = if *host == 0 { view.warnings.is_preempted } else { self.is_spot_preempted };
+                for ((id, _), status) in &view.leases {
+                    if matches!(status.driver, Some(Driver::Gone(_))) || status.ended_job.is_some() {
+                        self.occupied.retain(|other, lease| other != id || is_a_schedulers(lease));
+                    }
+                    match status.load.map(|load| load.is_idle) {
+                        Some(true) => _ = self.idle_since.entry(*id).or_insert(now),
+                        Some(false) => _ = self.idle_since.remove(id),
+                        None => {}
+                    }
                 }
             }
             (Event::Release { id, report, .. }, _) => {
                 self.released = Some(*id);
-                self.occupied.retain(|other, lease| other != id || !report.is_gone || lease.request.hosted);
+                self.occupied.retain(|other, lease| {
+                    other != id || !(report.is_gone || is_a_schedulers(lease)) || lease.request.hosted
+                });
             }
             (Event::RevokeByForce { id, .. }, _) => {
                 self.occupied.retain(|other, lease| other != id || lease.request.hosted)
@@ -91,7 +113,10 @@ impl Auditor {
         self.followers.clear();
         self.noticed_at.clear();
         self.safe_until.clear();
-        self.occupied.retain(|_, lease| !(rebooted && lease.boot_id.is_some()));
+        self.granted_at.clear();
+        self.idle_since.clear();
+        self.is_spot_preempted = false;
+        self.occupied.retain(|_, lease| !(rebooted && lease.boot_id.is_some()) || is_a_schedulers(lease));
         self.excuse_everyone(now);
     }
 
@@ -107,8 +132,9 @@ impl Auditor {
             match effect {
                 Effect::Granted { lease, .. } => {
                     if !lease.request.hosted {
-                        self.assigned(before, lease);
+                        self.assigned(now, before, after, lease);
                     }
+                    self.granted_at.insert(lease.id, now);
                     assert!(lease.fence > std::mem::replace(&mut self.last_fence, lease.fence), "fences must rise");
                     if let Scope::Renewed { ttl } = lease.request.scope {
                         self.safe_until.insert(lease.id, now + ttl);
@@ -120,11 +146,51 @@ impl Auditor {
             }
         }
         for lease in after.holders().filter(|lease| lease.phase == Phase::Preparing && !was_preparing(lease.id)) {
-            self.assigned(before, lease);
+            self.assigned(now, before, after, lease);
         }
     }
 
-    fn assigned(&mut self, before: &Machine, lease: &Arc<Lease>) {
+    /// It may have chips of an earmark that stands only if it will not delay that waiter by more than a notice.
+    fn check_loan(&mut self, now: Time, before: &Machine, after: &Machine, lease: &Lease) {
+        let Some((id, place)) = before.plan.earmark.as_ref().filter(|_| before.plan.earmark == after.plan.earmark)
+        else {
+            return;
+        };
+        let (waiter, is_there) =
+            (after.lease(*id).unwrap(), |it: &Lease| it.chips.iter().any(|chip| place.contains(chip)));
+        let was_idle_for_it = lease.chips.iter().any(|chip| place.contains(chip) && before.free().contains(*chip));
+        let may_go_first = lease.request.priority.overall > waiter.request.priority.overall
+            || (waiter.turn.is_none()
+                && lease.request.owner == waiter.request.owner
+                && lease.request.priority > waiter.request.priority)
+            || before.plan.claims.contains_key(&lease.id)
+            || before.lease(lease.id).is_ok_and(|it| {
+                [before, after].iter().any(|at| at.ledger.queue().key(it) < at.ledger.queue().key(waiter))
+            });
+        if !was_idle_for_it || may_go_first {
+            return;
+        }
+        assert!(lease.request.supervised || lease.request.hosted, "lent to a holder that cannot be made to stop");
+        if !lease.request.preemptible || waiter.request.preemptible {
+            let others = after.holders().filter(|it| is_there(it) && it.id != lease.id);
+            let clear_by = others.filter_map(|it| it.expected_end()).max().expect("lent with no limit in sight");
+            assert!(now + lease.time_limit.unwrap() <= clear_by, "the loan delays the waiter");
+        }
+        self.count("lent");
+    }
+
+    /// After a tick, nobody is past their limit without a notice.
+    pub fn check_time_limits(&self, now: Time, machine: &Machine) {
+        for lease in self.held.keys().map(|id| machine.lease(*id).unwrap()) {
+            let due = self.granted_at.get(&lease.id).zip(lease.time_limit).map(|(granted, limit)| *granted + limit);
+            let notice = lease.notice().and_then(|notice| notice.due);
+            assert!(due.is_none_or(|due| due > now || notice.is_some_and(|it| it <= now + NOTICE)), "it runs on");
+        }
+    }
+
+    fn assigned(&mut self, now: Time, before: &Machine, after: &Machine, lease: &Arc<Lease>) {
+        assert!(!self.is_spot_preempted, "granted on a VM that is being taken back");
+        self.check_loan(now, before, after, lease);
         assert_eq!(lease.chips.len(), lease.request.demand.chip_count(), "all or nothing");
         before.grid().check(&Demand::Exactly(lease.chips.clone())).expect("a place that a job can use");
         assert!(self.followers.contains_key(&lease.id), "granted to a waiter that may be dead");
@@ -138,7 +204,7 @@ impl Auditor {
                 "chip {chip} is in two leases"
             );
         }
-        if lease.request.hosted || lease.request.job.is_some() {
+        if lease.request.hosted || lease.request.job.is_some() || is_a_schedulers(lease) {
             self.occupied.insert(lease.id, lease.clone());
         }
         self.count(if before.lease(lease.id).is_ok() { "granted from the queue" } else { "granted at once" });
@@ -148,7 +214,26 @@ impl Auditor {
         let (was_held, safe_until) = (self.held.remove(&lease.id).is_some(), self.safe_until.remove(&lease.id));
         let (followers, noticed_at) = (self.followers.remove(&lease.id), self.noticed_at.remove(&lease.id));
         let is_stream = matches!(lease.request.scope, Scope::Stream { .. });
+        self.ended.insert(lease.id);
         match cause {
+            Cause::TimeLimit => {
+                let least =
+                    lease.time_limit.unwrap() + if self.released == Some(lease.id) { Duration::ZERO } else { NOTICE };
+                assert!(self.granted_at.get(&lease.id).is_none_or(|granted| *granted + least <= now), "cut short");
+            }
+            Cause::Idle => {
+                assert!(
+                    self.idle_since.get(&lease.id).is_some_and(|since| *since + IDLE_LIMIT <= now),
+                    "it was not idle"
+                );
+                assert!(
+                    noticed_at.is_some_and(|at| at + NOTICE <= now || self.released == Some(lease.id)),
+                    "no full notice"
+                );
+                assert_ne!(lease.request.scope, Scope::UntilReleased);
+            }
+            // Its caller never learnt of it.
+            Cause::HungUp if is_a_schedulers(lease) => _ = self.occupied.remove(&lease.id),
             Cause::Expired => assert!(safe_until.is_some_and(|until| until <= now), "expired early"),
             Cause::HungUp => {
                 assert_eq!(followers, None, "someone was still attached");
@@ -173,35 +258,38 @@ impl Auditor {
         let identity = |lease: &Arc<Lease>| (lease.id, lease.fence, lease.chips.clone());
         assert!(active.map(identity).eq(self.held.values().map(identity)), "an acknowledged change was lost");
         assert!(machine.cordons().map(|(chip, _)| chip).eq(self.cordoned.iter().copied()), "a cordon was lost");
+        self.ended.retain(|id| !self.history.contains(id));
+        assert!(self.ended.iter().all(|id| machine.lease(*id).is_ok()), "a lease has gone and is not in the history");
         let leased = |chip: &Slot| matches!(machine.chip_state(*chip), ChipState::Leased | ChipState::Draining);
         let chips_held: usize =
             machine.holders().map(|lease| lease.chips.iter().filter(|chip| !self.missing.contains(chip)).count()).sum();
+        let chips_held = if self.is_spot_preempted { 0 } else { chips_held };
         assert_eq!(machine.reach().filter(leased).count(), chips_held, "the chip states disagree with the leases");
+        assert!(machine.waiters().zip(1..).all(|(waiter, place)| machine.queue_position(waiter) == place));
 
         let (grantable, attainable) = (machine.grantable(), machine.attainable());
-        let mut is_oldest = true;
+        let mut is_first = true;
         for waiter in machine.waiters() {
-            let (request, count) = (&waiter.request, waiter.request.demand.chip_count());
-            if machine.plan.claims.contains_key(&waiter.id) || !machine.is_within_cap(&request.owner, count, waiter.id)
-            {
+            let request = &waiter.request;
+            if machine.plan.claims.contains_key(&waiter.id) || !machine.is_within_cap(request, waiter.id) {
                 continue;
             }
             assert!(!machine.grid.fits(&request.demand, &grantable), "waiter {} could run", waiter.id);
-            if machine.grid.fits(&request.demand, &attainable) && std::mem::take(&mut is_oldest) {
+            if machine.grid.fits(&request.demand, &attainable) && std::mem::take(&mut is_first) {
                 let earmark = machine
                     .plan
                     .earmark
                     .as_ref()
                     .filter(|(id, place)| *id == waiter.id && attainable.contains_all(place));
-                assert!(earmark.is_some(), "the oldest waiter, {}, has no earmark: {:?}", waiter.id, machine.plan);
+                assert!(earmark.is_some(), "the first waiter, {}, has no earmark: {:?}", waiter.id, machine.plan);
             }
         }
-        assert!(!is_oldest || machine.plan.earmark.is_none(), "an earmark for nobody: {:?}", machine.plan);
+        assert!(!is_first || machine.plan.earmark.is_none(), "an earmark for nobody: {:?}", machine.plan);
 
         for lease in machine.holders() {
-            assert!(
-                machine.policy.chips_per_user.is_none_or(|cap| machine.ledger.usage(&lease.request.owner).chips <= cap)
-            );
+            let counts = |it: &&Arc<Lease>| it.request.owner == lease.request.owner && !it.request.is_sure_to_yield();
+            let held: usize = machine.holders().filter(counts).map(|it| it.chips.len()).sum();
+            assert!(machine.policy.chips_per_user.is_none_or(|cap| held <= cap));
             if lease.volatile.preemption.is_none() {
                 self.noticed_at.remove(&lease.id);
                 continue;
@@ -213,7 +301,8 @@ impl Auditor {
                 .iter()
                 .find(|(_, place)| place.iter().any(|chip| lease.chips.contains(chip)))
                 .expect("a notice for nobody");
-            assert!(!machine.lease(*waiter).unwrap().request.preemptible && attainable.contains_all(place));
+            let may_preempt = !machine.lease(*waiter).unwrap().request.preemptible && lease.request.preemptible;
+            assert!((may_preempt || self.idle_since.contains_key(&lease.id)) && attainable.contains_all(place));
             let mut in_the_way = machine.holders().filter(|other| other.chips.iter().any(|chip| place.contains(chip)));
             assert!(
                 in_the_way.all(|other| other.volatile.preemption.is_some() || other.ending().is_some()),

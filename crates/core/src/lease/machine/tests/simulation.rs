@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, time::SystemTime};
 
 use fastrand::Rng;
+use itertools::Itertools;
 use tpud_api::error::error;
 
 use super::{auditor::Auditor, *};
@@ -26,10 +27,12 @@ struct World {
 impl World {
     fn new(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let blank = machine(
+        let mut blank = machine(
             rng.choice(["v4-8", "v6e-8", "v4-32", "v6e-16", "v4-64"]).unwrap(),
             rng.choice([None, None, Some(4), Some(8)]).unwrap(),
         );
+        blank.policy.half_life = rng.choice([None, Some(NOTICE), Some(WEEK), Some(WEEK)]).unwrap();
+        blank.policy.max_time = rng.choice([None, None, Some(Duration::from_secs(300))]).unwrap();
         let now = Now { time: Duration::ZERO, wall: SystemTime::UNIX_EPOCH + Duration::from_secs(1 << 31) };
         Self { rng, machine: blank.clone(), blank, now, boot: 0, disk: BTreeMap::new(), auditor: Auditor::default() }
     }
@@ -48,14 +51,14 @@ impl World {
         let id = self.some_lease(&wanted);
         let status = match self.machine.lease(id).ok().filter(|lease| wanted(lease)) {
             Some(lease) if lease.request.hosted => Status { driver: Some(driver), ..Status::default() },
-            Some(lease) => Status { ended_job: lease.request.job, ..Status::default() },
+            Some(lease) => Status { ended_job: lease.job_on(0), ..Status::default() },
             None => return Event::Tick,
         };
         saying(&self.machine, 0, id, status)
     }
 
     fn some_request(&mut self) -> Event {
-        let (own, wait, rng) = (self.span(), self.span(), &mut self.rng);
+        let (own, wait, limit, rng) = (self.span(), self.span(), self.span(), &mut self.rng);
         let mut request =
             request(rng.choice(["a", "b", "c"]).unwrap(), rng.choice([1, 1, 1, 2, 2, 3, 4, 4, 8, 16]).unwrap());
         match rng.u8(..10) {
@@ -72,13 +75,34 @@ impl World {
         request.request_id = rng.bool().then(|| Secret::new(&rng.u8(..40).to_string()));
         (request.hosted, request.preemptible) = (rng.u8(..5) == 0, rng.u8(..3) == 0);
         request.job = (!request.hosted && rng.u8(..5) == 0).then_some(JOB);
+        request.supervised = request.job.is_some() || rng.bool();
+        request.time_limit = (!limit.is_zero() && rng.u8(..3) > 0).then_some(limit);
+        match rng.u8(..20) {
+            0 => request.priority.overall = rng.i32(-1..3),
+            1..4 => request.priority.own = rng.i32(-1..3),
+            4 if request.job.is_none() => request.scope = Scope::UntilReleased,
+            _ => {}
+        }
         let is_local = request.job.is_some() || rng.bool();
         acquire(request, wait, is_local.then(|| self.boot.to_string()).as_deref())
     }
 
     fn some_event(&mut self) -> Event {
         let chip = self.rng.usize(self.machine.reach());
-        match self.rng.u8(..100) {
+        match self.rng.u8(..112) {
+            100..107 => {
+                let id = self.some_lease(|lease| lease.phase == Phase::Active && lease.chips[0] == 0);
+                let status = if self.rng.u8(..8) == 0 { Status::default() } else { load(self.rng.u8(..5) > 0) };
+                saying(&self.machine, 0, id, status)
+            }
+            107 => Event::Cancel { id: self.some_lease(|_| true), by: Principal::Named("a".into()) },
+            108 => Event::GuestCame { id: self.some_lease(|lease| !lease.is_waiting()), host: 0, job: JOB },
+            109 => {
+                Event::GuestLeft { id: self.some_lease(|lease| !lease.guests.is_empty()), host: 0, exit_status: None }
+            }
+            110 | 111 => {
+                warning(&self.machine, Warnings { is_preempted: self.rng.u8(..30) == 0, ..Warnings::default() })
+            }
             0..28 => self.some_request(),
             28..32 => {
                 let id = self.some_lease(|lease| lease.request.request_id.is_some());
@@ -115,7 +139,8 @@ impl World {
                 .news(|lease| lease.request.hosted && !lease.is_waiting(), Driver::Gone(Some(error!(ABORTED, "died")))),
             85 if self.rng.u8(..4) == 0 => Event::Resumed,
             _ => {
-                self.now.time += Duration::from_millis(self.rng.choice([1, 500, 3000, 3000, 29_999]).unwrap());
+                let passed = Duration::from_millis(self.rng.choice([1, 500, 3000, 3000, 29_999]).unwrap());
+                self.now = Now { time: self.now.time + passed, wall: self.now.wall + passed };
                 Event::Tick
             }
         }
@@ -139,6 +164,9 @@ impl World {
         }
         self.auditor.saw(self.now.time, &event, answer.as_ref());
         self.conclude(&before, out);
+        if matches!(event, Event::Tick) {
+            self.auditor.check_time_limits(self.now.time, &self.machine);
+        }
 
         let looks = |machine: &Machine| {
             (machine.reach().map(|chip| machine.chip_state(chip)).collect::<Vec<_>>(), machine.grantable())
@@ -156,6 +184,11 @@ impl World {
                 Record::Cordon { chip, .. } => self.disk.insert((1, *chip as u64), record),
                 Record::Lease(lease) => self.disk.insert((2, lease.id), record),
                 Record::Gone(id) => self.disk.remove(&(2, *id)),
+                Record::Share(owner, _) => self.disk.insert((3, owner.as_bytes()[0].into()), record),
+                Record::History(lease) => {
+                    assert!(self.auditor.history.insert(lease.id), "in the history twice");
+                    None
+                }
                 _ => unreachable!("that is for a slice, or a gang"),
             };
         }
@@ -169,7 +202,7 @@ impl World {
         self.now.time = Duration::ZERO;
         self.auditor.crashed(self.now.time, rebooted);
         let queue: Vec<_> =
-            self.machine.waiters().filter(|it| !(rebooted && it.boot_id.is_some())).map(|it| it.id).collect();
+            self.machine.waiters().filter(|it| !(rebooted && it.boot_id.is_some())).map(|it| it.id).sorted().collect();
 
         let mut out = Outbox::default();
         self.machine = self.blank.clone();
@@ -180,7 +213,7 @@ impl World {
             self.machine.apply(self.now, &seeing(&self.machine, chip, observation), &mut out).unwrap();
         }
         self.machine.restore(self.now, self.disk.values().cloned().collect(), &self.boot.to_string(), &mut out);
-        assert!(self.machine.waiters().map(|waiter| waiter.id).eq(queue), "waiters must keep their order");
+        assert!(self.machine.waiters().map(|waiter| waiter.id).sorted().eq(queue), "waiters must be kept");
         self.conclude(&self.machine.clone(), out);
         self.auditor.count("crash");
     }
@@ -199,7 +232,7 @@ fn every_promise_holds_through_crashes_and_clock_jumps() {
     }
     println!("{steps} steps: {tally:?}");
     assert!(
-        tally.len() == 15 && tally.values().all(|&count| count >= 20),
+        tally.len() == 20 && tally.values().all(|&count| count >= 20),
         "the run must reach every outcome: {tally:?}"
     );
 }

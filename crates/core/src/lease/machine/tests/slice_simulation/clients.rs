@@ -228,9 +228,10 @@ impl World {
     pub(super) fn ended(&mut self, lease: &Lease, cause: Cause) {
         self.tally.insert(format!("{cause:?}").split('(').next().unwrap().to_owned());
         let Some(gang) = lease.request.gang.as_ref().filter(|_| lease.fence > 0) else { return };
-        let launch = &self.launches[&gang.launch.parse().unwrap()];
+        let launch = self.launches.get_mut(&gang.launch.parse().unwrap()).unwrap();
         match cause {
             Cause::Released => assert_eq!(launch.succeeded_on.len() * CHIPS, lease.chips.len(), "it counts as done"),
+            Cause::Idle => launch.is_harmed |= SimulatedHost::is_idle(lease),
             _ => assert!(launch.is_harmed, "a gang ends as {cause:?}, and nothing has gone wrong"),
         }
     }

@@ -7,7 +7,7 @@ use std::{
 
 use tpud_api::error::error;
 
-use crate::lease::{Driver, Host, Lease, LeaseId, LeaseKey, Observation, Process};
+use crate::lease::{Driver, Host, Lease, LeaseId, LeaseKey, Load, Observation, Process, Warnings};
 
 pub const CHIPS: usize = 4;
 
@@ -32,6 +32,10 @@ pub struct SimulatedHost {
 }
 
 impl SimulatedHost {
+    pub fn is_idle(lease: &Lease) -> bool {
+        lease.id.is_multiple_of(3)
+    }
+
     /// Who has a chip open, apart from any foreign process.
     pub fn openers(&self, index: usize) -> usize {
         let has_it = |driver: &&DriverProcess| {
@@ -101,5 +105,17 @@ impl Host for SimulatedHost {
 
     fn kill_job(&mut self, job: Process) {
         self.killed.insert(job.pid);
+    }
+
+    fn guard(&mut self, _: &[Option<&Lease>]) -> bool {
+        true
+    }
+
+    fn watch_load(&mut self, leases: &[&Arc<Lease>]) -> BTreeMap<LeaseKey, Load> {
+        leases.iter().map(|lease| (lease.key(), Load { is_idle: Self::is_idle(lease), ..Load::default() })).collect()
+    }
+
+    fn warnings(&self) -> Warnings {
+        Warnings::default()
     }
 }

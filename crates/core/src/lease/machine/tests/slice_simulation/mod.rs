@@ -92,6 +92,8 @@ impl World {
                 Record::Gone(id) => self.etcd.remove(&(0, *id)),
                 Record::PastGang(lease) => self.etcd.insert((1, lease.id), record),
                 Record::GangForgotten(id) => self.etcd.remove(&(1, *id)),
+                Record::Share(owner, _) => self.etcd.insert((4, owner.as_bytes()[0].into()), record),
+                Record::History(_) => None,
                 Record::Counters(_) => self.etcd.insert((2, 0), record),
                 Record::SkippedFences(_) | Record::Cordon { .. } => self.etcd.insert((3, 0), record),
             };

@@ -1,0 +1,78 @@
+//! Charges owners for the time that they have chips.
+
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use imbl::OrdMap;
+
+use super::Step;
+use crate::lease::{Lease, Principal, Record, Share};
+
+/// A long lease's account is stored this often, so a crash of its host forgets no more of it.
+pub(super) const CHECKPOINT_EVERY: Duration = Duration::from_secs(300);
+/// A share is stored again once this part of it is new.
+const WORTH_STORING: f64 = 0.01;
+/// After this many half-lives, a millionth is left.
+const FADED_AFTER: u32 = 20;
+
+/// By the owner's name: their share, and how much of it is not stored.
+pub(super) type Shares = OrdMap<Arc<str>, (Share, f64)>;
+
+impl Step<'_> {
+    pub(super) fn charge(&mut self, lease: &mut Lease) {
+        if lease.fence == 0 || lease.account.is_closed {
+            return;
+        }
+        let (now, due) = (self.now.wall, lease.uncharged(self.now.wall));
+        lease.account.chip_seconds += due;
+        lease.account.charged_until = Some(now);
+        let Some(half_life) = self.machine.policy.half_life.filter(|_| lease.request.owner != Principal::Probe) else {
+            return;
+        };
+        let owner: Arc<str> = lease.request.owner.name().into();
+        let (earlier, unstored) =
+            self.machine.shares.get(&owner).map_or((0.0, 0.0), |it| (it.0.at(now, half_life), it.1));
+        let (share, mut unstored) = (Share { chip_seconds: earlier + due, as_of: now }, unstored + due);
+        if unstored > share.chip_seconds * WORTH_STORING {
+            self.out.records.push(Record::Share(owner.clone(), Some(share)));
+            unstored = 0.0;
+        }
+        self.machine.shares.insert(owner, (share, unstored));
+    }
+
+    pub(super) fn checkpoint(&mut self, lease: &Lease) {
+        let mut lease = lease.clone();
+        lease.note_load(self.now.time);
+        self.charge(&mut lease);
+        lease.volatile.checkpoint_at = Some(self.after(CHECKPOINT_EVERY));
+        self.save(lease);
+    }
+
+    pub(super) fn forget_faded_shares(&mut self) {
+        let Some(half_life) = self.machine.policy.half_life else { return };
+        let age = |then: SystemTime| self.now.wall.duration_since(then).unwrap_or_default();
+        for (owner, (share, _)) in self.machine.shares.clone() {
+            if age(share.as_of) > half_life.saturating_mul(FADED_AFTER) {
+                self.machine.shares.remove(&owner);
+                self.out.records.push(Record::Share(owner, None));
+            }
+        }
+    }
+
+    /// Puts the waiters in order of their owners' use, which includes that of the leases that they have now.
+    pub(super) fn reorder_queue(&mut self) {
+        let (machine, now) = (&mut *self.machine, self.now.wall);
+        let Some(half_life) = machine.policy.half_life.filter(|_| machine.ledger.queue().has_several_owners()) else {
+            return machine.ledger.reorder_queue(|_| 0.0);
+        };
+        let (holders, mut running) = (machine.ledger.holders().clone(), HashMap::<&str, f64>::new());
+        for lease in holders.values() {
+            *running.entry(lease.request.owner.name()).or_default() += lease.uncharged(now);
+        }
+        let past = |owner: &str| machine.shares.get(owner).map_or(0.0, |(share, _)| share.at(now, half_life));
+        machine.ledger.reorder_queue(|owner| past(owner) + running.get(owner).unwrap_or(&0.0));
+    }
+}

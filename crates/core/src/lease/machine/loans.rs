@@ -1,0 +1,57 @@
+//! Lends earmarked chips to jobs that will be out of the waiter's way, so that the chips do not idle meanwhile.
+
+use std::time::Duration;
+
+use super::Machine;
+use crate::lease::{ChipSet, Lease, Place, Request, Time};
+
+impl Machine {
+    /// A place for a request that has none outside the earmark. `offer` is the free chips that are kept for nobody.
+    pub(super) fn place_on_loan(
+        &self,
+        request: &Request,
+        limit: Option<Duration>,
+        offer: &ChipSet,
+        now: Time,
+    ) -> Option<Place> {
+        let (waiter, earmark) = self.plan.earmark.as_ref()?;
+        let waiter = self.ledger.get(*waiter)?;
+        let is_in_time = || {
+            let ends = limit.map(|limit| now.saturating_add(self.longest_start(request)).saturating_add(limit));
+            ends.is_some_and(|ends| self.clear_by(earmark, waiter).is_some_and(|clear| ends <= clear))
+        };
+        let may_borrow = request.priority.overall > waiter.request.priority.overall
+            || (request.is_sure_to_yield() && !waiter.request.preemptible)
+            || (request.can_be_taken_back() && is_in_time());
+        if !may_borrow {
+            return None;
+        }
+        let (mut unclaimed, mut offer) = (self.free(), offer.clone());
+        self.plan.claims.values().for_each(|claim| unclaimed.set_all(claim, false));
+        earmark.iter().for_each(|&chip| offer.set(chip, unclaimed.contains(chip)));
+        self.grid.place(&request.demand, &offer)
+    }
+
+    /// From being given a place to the grant, from which a time limit counts.
+    pub(super) fn longest_start(&self, request: &Request) -> Duration {
+        match &request.gang {
+            Some(gang) => gang.barrier,
+            None if request.hosted => self.policy.prepare_within,
+            None => Duration::ZERO,
+        }
+    }
+
+    /// When time limits will have cleared a place of the leases that this waiter cannot preempt.
+    fn clear_by(&self, place: &Place, waiter: &Lease) -> Option<Time> {
+        let is_there = |holder: &Lease| holder.chips.iter().any(|chip| place.binary_search(chip).is_ok());
+        let mut in_the_way = self.holders().filter(|holder| is_there(holder) && !holder.yields_to(&waiter.request));
+        in_the_way.try_fold(Time::ZERO, |latest, holder| Some(latest.max(holder.expected_end()?)))
+    }
+}
+
+impl Lease {
+    pub(super) fn yields_to(&self, waiter: &Request) -> bool {
+        self.ending().is_none()
+            && (self.volatile.activity.is_overdue || (self.request.preemptible && !waiter.preemptible))
+    }
+}

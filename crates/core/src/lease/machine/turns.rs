@@ -1,0 +1,46 @@
+//! Keeps fair shares from starving anyone.
+//!
+//! A waiter that has a *turn* goes before all that have none or a later one, whatever their owners have used. Only an
+//! admin's priority goes before that.
+
+use super::Step;
+use crate::lease::{Lease, Place};
+
+/// After this many grants have gone past the oldest waiter, it gets a turn.
+pub(super) const MOST_OVERTAKES: usize = 8;
+
+impl Step<'_> {
+    /// Chips that have to be gathered from several leases would go to lighter users one by one.
+    pub(super) fn protect_earmark(&mut self, waiter: &Lease, place: &Place) {
+        let has = |holder: &Lease, chip| holder.chips.binary_search(chip).is_ok();
+        if !self.machine.holders().any(|holder| place.iter().all(|chip| has(holder, chip))) {
+            self.give_turn(waiter);
+        }
+    }
+
+    /// For a waiter that is about to be given chips.
+    pub(super) fn count_overtake(&mut self, by: &Lease) {
+        let (machine, queue) = (&*self.machine, self.machine.ledger.queue());
+        if queue.waiters().get_min().is_some_and(|(oldest, _)| *oldest == by.id) {
+            self.machine.overtakes = 0;
+        } else if machine.overtakes + 1 < MOST_OVERTAKES {
+            self.machine.overtakes += 1;
+        } else {
+            let attainable = machine.attainable();
+            let could_run = queue.heads_of_lines().filter(|it| {
+                machine.is_within_cap(&it.request, it.id) && machine.grid.fits(&it.request.demand, &attainable)
+            });
+            let oldest = could_run.min_by_key(|it| queue.key(it).seniority).filter(|it| it.id != by.id).cloned();
+            self.machine.overtakes = 0;
+            oldest.inspect(|oldest| self.give_turn(oldest));
+        }
+    }
+
+    fn give_turn(&mut self, waiter: &Lease) {
+        if waiter.turn.is_none() && self.machine.policy.half_life.is_some() {
+            let turn = Some(self.machine.ledger.queue().next_turn());
+            self.save(waiter.with(|it| it.turn = turn));
+            self.reschedule = true;
+        }
+    }
+}

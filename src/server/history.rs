@@ -1,0 +1,57 @@
+//! `ListHistory` and `GetUsage`.
+
+use std::time::{Duration, SystemTime};
+
+use itertools::Itertools;
+use tonic::Status;
+use tpud_api::{error::fail, v1};
+
+use super::Shared;
+use crate::{
+    convert::{lease as view, request},
+    store::Query,
+};
+
+const DEFAULT_PAGE_SIZE: usize = 100;
+const FAR_FUTURE: Duration = Duration::from_secs(1 << 40);
+
+impl Shared {
+    pub(super) async fn list_history(&self, asked: v1::ListHistoryRequest) -> Result<v1::ListHistoryResponse, Status> {
+        let given = |text: &str| Some(text.trim().to_owned()).filter(|text| !text.is_empty());
+        let query = Query {
+            id: given(&asked.lease_id).as_deref().map(request::lease_id).transpose()?,
+            owner: given(&asked.owner),
+            name: given(&asked.name),
+            labels: asked.labels,
+            chips: request::slots_of_chips(&self.platform, &asked.chip_ids, &[])?,
+            since: request::time("since", asked.since)?,
+            failed: asked.failed,
+        };
+        let most = Some(request::page_size(asked.page_size)?).filter(|&size| size > 0).unwrap_or(DEFAULT_PAGE_SIZE);
+        let (machine, before) = (self.coordinator.snapshot(), request::page_token(&asked.page_token)?);
+        let (entries, next) = self.coordinator.history()?.list(&machine, &query, most, before).await?;
+        Ok(v1::ListHistoryResponse {
+            leases: entries.into_iter().map(|entry| view::past(&self.platform, entry)).collect(),
+            next_page_token: next.map(|key| key.to_string()).unwrap_or_default(),
+        })
+    }
+
+    pub(super) async fn get_usage(&self, asked: v1::GetUsageRequest) -> Result<v1::GetUsageResponse, Status> {
+        let since = request::time("since", asked.since)?.unwrap_or(SystemTime::UNIX_EPOCH);
+        let until = request::time("until", asked.until)?.unwrap_or(SystemTime::UNIX_EPOCH + FAR_FUTURE);
+        if until < since {
+            fail!(INVALID_ARGUMENT, "until is earlier than since");
+        }
+        let usage = self.coordinator.history()?.usage(&self.coordinator.snapshot(), since..until).await?;
+        let owners = usage.by_owner.into_iter().map(|(owner, total)| v1::get_usage_response::Owner {
+            owner,
+            chip_seconds: total.chip_seconds,
+            leases: total.leases,
+        });
+        Ok(v1::GetUsageResponse {
+            owners: owners.sorted_by(|a, b| b.chip_seconds.total_cmp(&a.chip_seconds)).collect(),
+            source: self.coordinator.term,
+            complete_since: usage.complete_since.map(Into::into),
+        })
+    }
+}
