@@ -64,9 +64,9 @@ pub async fn run() {
     }
     let drained = released.elapsed();
 
-    let slurm = Slurm::start();
+    let slurm = Slurm::start("");
     let is_drained = || slurm.command("squeue --noheader").output().unwrap().stdout.is_empty();
-    let theirs = sweep(&mut slurm.command("sbatch --gres=tpu:1 --output=/dev/null --wrap=true"), is_drained);
+    let theirs = sweep(&mut slurm.command("sbatch --gres=gpu:tpu:1 --output=/dev/null --wrap=true"), is_drained);
 
     table("1,000 jobs on 4 chips | tpud | Slurm | Ratio");
     for (what, ours, theirs) in [("Submitted", ours[0], theirs[0]), ("Submitted and drained", ours[1], theirs[1])] {

@@ -24,6 +24,7 @@ mod revoke;
 mod run;
 mod serve;
 mod session;
+mod slurm;
 mod status;
 mod top;
 mod topology;
@@ -91,6 +92,8 @@ enum Command {
     Unguard(unguard::Arguments),
     /// Find what keeps this host's chips from working, with or without a daemon
     Doctor(doctor::Arguments),
+    /// Serve as Slurm's Prolog, TaskProlog and Epilog. Run by hand, it prints the lines for slurm.conf and gres.conf
+    SlurmHook(slurm::Arguments),
     /// Write the man pages and shell completions
     Manuals(manuals::Arguments),
     /// Make the certificates and tokens for serving beyond loopback
@@ -118,6 +121,7 @@ pub fn main() -> ExitCode {
         Command::Run(arguments) => run::run(&options, arguments),
         Command::Doctor(arguments) => doctor::run(&options, arguments),
         Command::Logs(arguments) => logs::run(arguments).map(succeed),
+        Command::SlurmHook(arguments) => slurm::run(&options, arguments),
         Command::Unguard(arguments) => unguard::run(arguments).map(succeed),
         Command::PrepareNodes(config) => unguard::prepare(*config).map(succeed),
         Command::Cancel(arguments) => options.run(async |session| cancel::run(session, arguments).await),

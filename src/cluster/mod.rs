@@ -191,6 +191,10 @@ impl Cluster {
         }))
     }
 
+    pub fn name(&self) -> &str {
+        &self.directory.name
+    }
+
     pub fn address(&self) -> SocketAddr {
         self.us.address
     }

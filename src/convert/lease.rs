@@ -12,7 +12,7 @@ use tpud_core::lease::{Cause, Ending, Lease, Load, Machine, Notice, Phase, Scope
 
 use super::topology;
 use crate::{
-    host::environment::{JobEnvironment, Split},
+    host::environment::{Changes, JobEnvironment, Split},
     platform::Platform,
     store::Entry,
 };
@@ -200,6 +200,15 @@ pub fn held(
         view.obstacle = machine.obstacle_of(lease);
     }
     view
+}
+
+/// As [`held`], for a lease of one host whose job spans the slice.
+pub fn in_whole_slice(platform: &Platform, machine: &Machine, lease: &Lease, now: Time) -> Result<v1::Lease, Error> {
+    let Changes { set: env, unset: unset_env } =
+        JobEnvironment::in_whole_slice(platform, &lease.chips, &|slot| machine.observed_of(slot))?;
+    let mut view = v1::Lease { env, unset_env, ..held(platform, machine, lease, Split::LeftToLauncher, 0, now) };
+    view.ranks.iter_mut().for_each(|rank| rank.env.clear());
+    Ok(view)
 }
 
 /// The last message of a `Hold`.

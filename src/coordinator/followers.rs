@@ -40,10 +40,14 @@ impl Follower {
     }
 
     pub async fn granted(&mut self) -> Result<Arc<Lease>, Status> {
+        self.until(|lease| lease.phase == Phase::Active).await
+    }
+
+    pub async fn until(&mut self, is_wanted: impl Fn(&Lease) -> bool) -> Result<Arc<Lease>, Status> {
         loop {
             match self.next().await? {
                 LeaseUpdate { ending: Some(ending), .. } => return Err(convert::lease::refusal(&ending).into()),
-                LeaseUpdate { lease, .. } if lease.phase == Phase::Active => return Ok(lease),
+                LeaseUpdate { lease, .. } if is_wanted(&lease) => return Ok(lease),
                 _ => {}
             }
         }

@@ -108,6 +108,10 @@ pub struct Config {
     #[arg(long, env = "TPUD_CREDENTIALS", value_name = "DIR", help_heading = "Serving")]
     pub credentials: Option<PathBuf>,
 
+    /// Make nobody an admin by their uid, for a socket that root containers can reach. Admins then need --credentials
+    #[arg(long, env = "TPUD_NO_SOCKET_ADMINS", value_parser = FalseyValueParser::new(), help_heading = "Serving")]
+    pub no_socket_admins: bool,
+
     /// Serve Prometheus metrics at http://ADDR/metrics
     #[arg(long, env = "TPUD_METRICS_LISTEN", value_name = "ADDR", help_heading = "Serving")]
     #[serde_as(as = "Option<Parsed>")]
@@ -246,6 +250,7 @@ impl Config {
             listen: self.listen.or(file.listen),
             socket: self.socket.or(file.socket),
             credentials: self.credentials.or(file.credentials),
+            no_socket_admins: self.no_socket_admins || file.no_socket_admins,
             metrics_listen: self.metrics_listen.or(file.metrics_listen),
             health_listen: self.health_listen.or(file.health_listen),
             keepalive: self.keepalive.or(file.keepalive),

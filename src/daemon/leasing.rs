@@ -48,6 +48,7 @@ fn shared(
         guards_chips: daemon.config.enforce,
         boot_id: boot_id.into(),
         peer_address: daemon.cluster.as_ref().map(|cluster| cluster.address().ip()),
+        slice_name: daemon.cluster.as_ref().map(|cluster| cluster.name().to_owned()),
         lacks_quorum: Arc::default(),
         uncompacted: watch::Sender::new(None),
         stop: CancellationToken::new(),

@@ -53,7 +53,7 @@ impl Serving {
         }
 
         let clients = connections_for(router, config.keepalive(), &limits);
-        sockets.unix.iter().for_each(|socket| clients.listen_unix(socket.clone()));
+        sockets.unix.iter().for_each(|socket| clients.listen_unix(socket.clone(), !config.no_socket_admins));
         if let Some(listener) = sockets.tcp.clone() {
             clients.listen_tcp(listener, credentials.clone());
         }

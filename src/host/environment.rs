@@ -104,6 +104,7 @@ struct Job<'a> {
     /// Where the others reach each host.
     addresses: Vec<String>,
     on_each: Vec<Process<'a>>,
+    is_always_described: bool,
 }
 
 impl JobEnvironment {
@@ -127,6 +128,30 @@ impl JobEnvironment {
         Ok(Self { shared, ranks, peers })
     }
 
+    /// For the host that has these chips. It is described in full, since a container may not reach the VM's metadata.
+    pub fn in_whole_slice(platform: &Platform, slots: &[Slot], seen: &dyn Fn(Slot) -> Observation) -> Result<Changes> {
+        let topology = &platform.topology;
+        if slots.len() != topology.chips_per_host() || topology.flat {
+            fail!(
+                FAILED_PRECONDITION,
+                "a job on the whole slice needs a lease of all {} chips of each host",
+                topology.chips_per_host()
+            );
+        }
+        if topology.hosts().len() > 1 && platform.members.is_none() && !platform.is_simulated() {
+            fail!(
+                FAILED_PRECONDITION,
+                "the slice's other hosts are not known; give their daemons a shared etcd (--etcd)"
+            );
+        }
+        let chips = (0..topology.chips().len()).map(|slot| topology.chip_in(slot)).collect_vec();
+        let job = Job { is_always_described: true, ..Job::new(platform, &chips, Split::LeftToLauncher, seen) };
+        let mut changes = job.shared();
+        changes.set.extend(job.ids(slots[0] / slots.len()));
+        changes.unset.retain(|name| !changes.set.contains_key(name));
+        Ok(changes)
+    }
+
     pub fn introduce_peers(&mut self) {
         self.ranks.iter_mut().zip(&mut self.peers).for_each(|((_, own), peers)| own.append(peers));
     }
@@ -143,7 +168,8 @@ impl<'a> Job<'a> {
         // There is only one way to divide one chip, so it can have ports of its own.
         let is_lone_chip = chips.len() == 1 && topology.chips().len() > 1;
         let split = if split == Split::LeftToLauncher && is_lone_chip { Split::PerHost } else { split };
-        let mut this = Self { platform, seen, split, hosts, addresses, on_each: Vec::new() };
+        let mut this =
+            Self { platform, seen, split, hosts, addresses, on_each: Vec::new(), is_always_described: false };
         let devices = (0..this.seats_per_chip()).map(|device| (this.seats_per_chip() > 1).then_some(device));
         this.on_each = match split {
             Split::PerChip => this.hosts[0]
@@ -181,7 +207,8 @@ impl<'a> Job<'a> {
     }
 
     fn is_described(&self) -> bool {
-        !self.platform.topology.flat && (self.split != Split::LeftToLauncher || !self.has_whole_slice())
+        !self.platform.topology.flat
+            && (self.split != Split::LeftToLauncher || !self.has_whole_slice() || self.is_always_described)
     }
 
     fn shared(&self) -> Changes {

@@ -25,7 +25,7 @@ pub enum Detached {
 }
 
 /// Call it before any thread has been started. Of what is open, the background keeps only `kept`.
-pub fn detach(output: File, kept: RawFd) -> io::Result<Detached> {
+pub fn detach(output: File, kept: Option<RawFd>) -> io::Result<Detached> {
     set_default(nix::sys::signal::Signal::SIGCHLD)?;
     let (from_background, to_caller) = io::pipe()?;
     if let Some(background) = fork()? {
@@ -41,7 +41,8 @@ pub fn detach(output: File, kept: RawFd) -> io::Result<Detached> {
     dup2_stderr(&output)?;
     drop((output, from_background));
     // Whoever has passed down a pipe, as ssh and make do, would wait for the job to close it.
+    let kept = [kept.unwrap_or(to_caller.as_raw_fd()), to_caller.as_raw_fd()];
     // SAFETY: there is only one thread, and it owns no other descriptor.
-    unsafe { close_fds::close_open_fds(3, &[kept, to_caller.as_raw_fd()]) };
+    unsafe { close_fds::close_open_fds(3, &kept) };
     Ok(Detached::Background(to_caller))
 }

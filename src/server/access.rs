@@ -153,7 +153,7 @@ impl Caller {
             _ if self.role >= needs => Ok(()),
             Role::Admin => fail!(
                 PERMISSION_DENIED,
-                "{what} is for admins, and {caller} is not one; on the Unix socket, root and the daemon's own user are"
+                "{what} is for admins, and {caller} is not one; on the Unix socket, root and the daemon's own user usually are"
             ),
             _ => fail!(PERMISSION_DENIED, "{what} needs the role {}, and {caller} is a {role}", needs.name()),
         }

@@ -76,7 +76,7 @@ impl Shared {
         caller: &Caller,
         asked: v1::HoldRequest,
         job: Option<Process>,
-        scope: Scope,
+        (scope, unattended): (Scope, bool),
     ) -> Result<Event> {
         let demand = self.demand(caller, &asked)?;
         let wait = request::wait(asked.wait)?;
@@ -138,6 +138,7 @@ impl Shared {
             hosted: asked.hosted,
             preemptible: asked.preemptible,
             supervised: asked.supervised && asked.local_job,
+            unattended,
             time_limit,
             priority,
         });

@@ -91,11 +91,12 @@ impl Connections {
         })
     }
 
-    pub fn listen_unix(self: &Arc<Self>, socket: Arc<UnixSocket>) {
+    /// `has_admins` makes root and the daemon's own user admins.
+    pub fn listen_unix(self: &Arc<Self>, socket: Arc<UnixSocket>, has_admins: bool) {
         let this = self.clone();
         self.tasks.spawn(async move {
             while let Some((stream, _)) = accept(&this.stop, || socket.listener.accept()).await {
-                this.tasks.spawn(this.clone().serve_unix(stream));
+                this.tasks.spawn(this.clone().serve_unix(stream, has_admins));
             }
         });
     }
@@ -146,10 +147,10 @@ impl Connections {
         Some(Admission { _as_one_of_all: Some(self.refusals.take(&(), 1)?), _as_one_of_its_peers: None, refusal })
     }
 
-    async fn serve_unix(self: Arc<Self>, stream: UnixStream) -> Option<()> {
+    async fn serve_unix(self: Arc<Self>, stream: UnixStream, has_admins: bool) -> Option<()> {
         let process = stream.peer_cred().ok()?;
         let uid = process.uid();
-        let role = if uid == 0 || uid == geteuid().as_raw() { Role::Admin } else { Role::User };
+        let role = if has_admins && (uid == 0 || uid == geteuid().as_raw()) { Role::Admin } else { Role::User };
         let admission = match role {
             // An admin can always get in, to put things right.
             Role::Admin => Admission::default(),

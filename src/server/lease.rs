@@ -122,12 +122,17 @@ impl LeaseService for Service {
         } else {
             Scope::Renewed { ttl: self.0.ttl(asked.ttl)?.unwrap_or(DEFAULT_TTL.min(self.0.limits.ttl.0)) }
         };
-        let (coordinator, split) = (&self.0.coordinator, split(asked.per_chip));
-        let event = self.0.new_request(&caller, asked.into(), None, scope).await?;
+        if asked.unattended && !asked.until_released {
+            fail!(INVALID_ARGUMENT, "unattended goes with until_released");
+        }
+        let (coordinator, split, unattended) = (&self.0.coordinator, split(asked.per_chip), asked.unattended);
+        let event = self.0.new_request(&caller, asked.into(), None, (scope, unattended)).await?;
         let mut follower = coordinator.follow(event, caller.forwarder()).await?;
-        let lease = follower.granted().await?;
+        let lease = follower.until(|lease| lease.phase == Phase::Active || (unattended && lease.is_waiting())).await?;
         follower.finish();
-        let view = view::held(&self.0.platform, &coordinator.snapshot(), &lease, split, 0, coordinator.time());
+        let machine = coordinator.snapshot();
+        let view =
+            view::held(&self.0.platform, &machine, &lease, split, machine.queue_position(&lease), coordinator.time());
         Ok(Response::new(v1::AcquireResponse { secret: lease.secret.reveal().to_owned(), lease: Some(view) }))
     }
 
@@ -146,7 +151,7 @@ impl LeaseService for Service {
                 fail!(INVALID_ARGUMENT, "for Hold, ttl is another name for linger; give just one");
             }
             let linger = self.0.bounded("linger", asked.linger.or(asked.ttl))?.unwrap_or_default();
-            self.0.new_request(&caller, asked, job, Scope::Stream { linger }).await?
+            self.0.new_request(&caller, asked, job, (Scope::Stream { linger }, false)).await?
         } else {
             let (machine, id) = (self.0.coordinator.snapshot(), request::lease_id(&asked.lease_id)?);
             caller.check_holds(machine.past_gang(id).map_or_else(|| machine.live_lease(id), Ok)?, &asked.secret)?;
@@ -224,6 +229,9 @@ impl LeaseService for Service {
         let lease = machine.lease(request::lease_id(&asked.lease_id)?)?;
         let (platform, position, now) = (&self.0.platform, machine.queue_position(lease), self.0.coordinator.time());
         let view = match caller.check_holds(lease, &asked.secret) {
+            Ok(()) if asked.whole_slice && lease.phase == Phase::Active => {
+                view::in_whole_slice(platform, &machine, lease, now)?
+            }
             Ok(()) => view::held(platform, &machine, lease, Split::LeftToLauncher, position, now),
             Err(_) if asked.secret.is_empty() => view::listed(platform, &machine, lease, position, now),
             Err(refusal) => return Err(refusal.into()),

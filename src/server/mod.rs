@@ -63,6 +63,7 @@ pub struct Shared {
     pub boot_id: Arc<str>,
     /// Where the other hosts of its slice reach this one.
     pub peer_address: Option<IpAddr>,
+    pub slice_name: Option<String>,
     pub lacks_quorum: Arc<AtomicBool>,
     /// While this daemon leads.
     pub uncompacted: watch::Sender<Option<Uncompacted>>,

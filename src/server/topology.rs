@@ -217,6 +217,7 @@ impl TopologyService for Service {
             address: (self.shared.peer_address.filter(|_| host.id == topology.local_host_id))
                 .map(|address| address.to_string())
                 .unwrap_or_default(),
+            slice: self.shared.slice_name.clone().unwrap_or_default(),
             coordinates: coordinates(host.position),
             chips: host.slots.clone().map(|slot| view::chip(topology.chip_in(slot))).collect(),
             devices: topology

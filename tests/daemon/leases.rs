@@ -169,7 +169,7 @@ async fn dropping_the_guard_releases_at_once_despite_its_linger() {
 
 #[tokio::test]
 async fn listings_filter_and_page() {
-    let daemon = Daemon::simulate("v4-8").await;
+    let daemon = Launch::new("--simulate v4-8 --fair-share-half-life 0").start().await;
     let mut guards = Vec::new();
     for n in 0..7 {
         let labels = [("parity".to_owned(), (n % 2).to_string())].into();

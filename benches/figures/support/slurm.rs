@@ -10,12 +10,8 @@ use super::{Server, free_address, installed};
 pub struct Slurm(pub Server);
 
 impl Slurm {
-    pub fn start() -> Self {
-        Self::with_settings("")
-    }
-
-    /// `more` is lines for its `slurm.conf`. It returns once a job has run.
-    pub fn with_settings(more: &str) -> Self {
+    /// `settings` is more lines for its `slurm.conf`. It returns once a job has run.
+    pub fn start(settings: &str) -> Self {
         assert!(nix::unistd::geteuid().is_root(), "this suite needs root, for Slurm");
         let this = Self(Server::spawn(|address, folder| {
             let port = |address: &str| address.rsplit(':').next().unwrap().to_owned();
@@ -24,9 +20,17 @@ impl Slurm {
                 "--mount-proc",
                 "--pid",
                 "--kill-child",
-                concat!(env!("CARGO_MANIFEST_DIR"), "/benches/figures/slurm.sh"),
+                concat!(env!("CARGO_MANIFEST_DIR"), "/tests/slurm.sh"),
             ]);
-            command.arg(installed("slurm")).arg(folder).args([port(address), port(&free_address()), more.to_owned()]);
+            command.arg(installed("slurm")).arg(folder).args([
+                port(address),
+                port(&free_address()),
+                format!("GresTypes=gpu\n{settings}"),
+            ]);
+            command.args([
+                "Gres=gpu:tpu:4",
+                "Name=gpu Type=tpu Flags=no_gpu_env File=/dev/null,/dev/zero,/dev/full,/dev/random",
+            ]);
             command
         }));
         let started = Instant::now();

@@ -17,11 +17,13 @@
 //! try.
 
 mod connect;
+mod container;
 mod guard;
 mod identity;
 mod retry;
 
 use std::{
+    collections::BTreeMap,
     fs,
     os::fd::RawFd,
     process,
@@ -30,6 +32,7 @@ use std::{
 };
 
 pub use connect::{ANSWER_DEADLINE, CallDefaults, ConnectError, Transport};
+pub use container::{ContainerEdits, NotAChip};
 pub use guard::{JobEnd, LeaseGuard, Update};
 pub use identity::Identity;
 #[doc(hidden)]
@@ -38,7 +41,7 @@ use tokio::time::sleep;
 use tonic::{Code, Status};
 pub use tpud_api::{self as api, Address};
 use tpud_api::{
-    error::Reason,
+    error::{Reason, error},
     secret,
     stream::stream_service_client::StreamServiceClient,
     v1::{
@@ -166,6 +169,31 @@ impl Client {
                 return Ok(leases);
             }
             request.page_token = page.next_page_token;
+        }
+    }
+
+    /// Waits until a lease that these labels pick has been granted, riding out restarts. It fails if that has ended.
+    pub async fn granted(&self, lease_id: &str, labels: &BTreeMap<String, String>) -> Result<(), Status> {
+        let watch = async || {
+            let request = v1::WatchLeasesRequest { labels: labels.clone(), ..Default::default() };
+            let mut changes = self.leases().watch_leases(request).await?.into_inner();
+            while changes.message().await?.is_some() {
+                let request = v1::GetLeaseRequest { lease_id: lease_id.to_owned(), ..Default::default() };
+                let lease = self.leases().get_lease(request).await?.into_inner().lease.unwrap_or_default();
+                if let Some(ending) = lease.ending {
+                    return Err(error!(Reason::LeaseEnded, "lease {lease_id} has ended: {}", ending.message).into());
+                } else if lease.fence > 0 {
+                    return Ok(());
+                }
+            }
+            Err(error!(Reason::DaemonStopping, "the daemon has closed the stream").into())
+        };
+        let mut backoff = Backoff::default();
+        loop {
+            match watch().await {
+                Err(status) if api::is_outage(&status) => backoff.pause().await,
+                outcome => return outcome,
+            }
         }
     }
 

@@ -207,6 +207,7 @@ class Client:
         wait: float | None = None,
         ttl: float | None = None,
         until_released: bool = False,
+        unattended: bool = False,
         hosted: bool = False,
         per_chip: bool = False,
         preemptible: bool = False,
@@ -218,7 +219,10 @@ class Client:
         request_id: str = "",
     ) -> lease_pb2.AcquireResponse:
         """As `acquire`, for a lease that outlives this process. It lasts for `ttl` seconds (60) from each `renew` or,
-        for an admin who says so, `until_released`. While it lives, the same `request_id` gives it again."""
+        for an admin who says so, `until_released`. While it lives, the same `request_id` gives it again.
+
+        With `until_released` and `unattended` it returns at once, and `watch_leases` tells of the grant.
+        """
         request = lease_pb2.AcquireRequest(
             chips=chips,
             shape=shape,
@@ -228,6 +232,7 @@ class Client:
             wait=_duration("wait", wait),
             ttl=_duration("ttl", ttl),
             until_released=until_released,
+            unattended=unattended,
             hosted=hosted,
             per_chip=per_chip,
             preemptible=preemptible,

@@ -11,15 +11,12 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 use itertools::Itertools;
-use serde_json::json;
 use tempfile::NamedTempFile;
 use tpud_api::v1;
+use tpud_client::ContainerEdits;
 use tpud_core::text;
 
-use crate::{
-    cli::{environment, output::note_without_blocking as note},
-    host::environment::Variables,
-};
+use crate::cli::{environment, output::note_without_blocking as note};
 
 const ENGINES: [&str; 3] = ["docker", "podman", "nerdctl"];
 const WRAPPERS: [&str; 6] = ["sudo", "env", "timeout", "time", "nice", "nohup"];
@@ -27,8 +24,6 @@ const WRAPPERS: [&str; 6] = ["sudo", "env", "timeout", "time", "nice", "nohup"];
 const SWITCHES: [&str; 9] =
     ["--rm", "--detach", "--privileged", "--init", "--interactive", "--tty", "--read-only", "--replace", "--rootfs"];
 const CDI_KIND: &str = "tpud.local/tpu";
-/// VFIO's nodes are of no use without it.
-const VFIO_CONTAINER: &str = "/dev/vfio/vfio";
 const ENGINE_PATIENCE: Duration = Duration::from_secs(30);
 
 /// Where `run` is, in a command such as `sudo docker --context far run`.
@@ -99,20 +94,19 @@ impl Container {
         let is_on = |switch: &str| given.iter().any(|(flag, value)| flag == switch && value == "true");
         let mounts_dev = given.iter().any(|(_, value)| value.starts_with("/dev:") || value.starts_with("/dev/vfio:"));
         let sees_every_node = is_on("--privileged") || mounts_dev;
-        let (nodes, variables) = (nodes(lease)?, variables(lease, sees_every_node)?);
-        let cdi = cdi_folder.map(|folder| write_cdi(folder, lease, &nodes, &variables)).transpose()?;
+        let edits = ContainerEdits::new(lease, environment::of(lease, lease.ranks.first())?.set, sees_every_node)?;
+        let cdi = cdi_folder.map(|folder| write_cdi(folder, lease, &edits)).transpose()?;
 
         let label = format!("tpud.fence={}", lease.fence);
         let mut flags = vec![format!("--label={label}")];
         match &cdi {
             Some((_, device)) => flags.push(format!("--device={device}")),
             None => {
-                flags.extend(nodes.iter().map(|node| format!("--device={node}")));
-                flags.extend(variables.iter().map(|(name, value)| format!("--env={name}={value}")));
+                flags.extend(edits.nodes.iter().map(|node| format!("--device={node}")));
+                flags.extend(edits.variables.iter().map(|(name, value)| format!("--env={name}={value}")));
             }
         }
-        // libtpu pins memory for VFIO.
-        flags.extend(nodes.contains(&VFIO_CONTAINER).then(|| "--ulimit=memlock=-1:-1".to_owned()));
+        flags.extend(edits.needs_locked_memory().then(|| "--ulimit=memlock=-1:-1".to_owned()));
         let mut command = command.to_vec();
         let engine = command[..run.unwrap_or(0)].iter().filter(|word| *word != "container").cloned().collect();
         run.inspect(|run| _ = command.splice(run + 1..run + 1, flags.into_iter().map(OsString::from)));
@@ -156,45 +150,12 @@ impl Container {
     }
 }
 
-fn nodes(lease: &v1::Lease) -> anyhow::Result<Vec<&str>> {
-    let mut nodes = lease.chips.iter().flat_map(|chip| &chip.device_nodes).map(String::as_str).collect_vec();
-    // A simulator's are plain files.
-    nodes.retain(|_| !lease.simulated);
-    // Any user can start a daemon, which must not have us hand a container the disk.
-    let is_chip = |node: &str| {
-        let number = node.strip_prefix("/dev/accel").or(node.strip_prefix("/dev/vfio/"));
-        number.is_some_and(|number| number.parse::<u32>().is_ok())
-    };
-    ensure!(nodes.iter().all(|node| is_chip(node)), "the daemon names device nodes that are no chips: {nodes:?}");
-    nodes.extend(nodes.iter().any(|node| node.starts_with("/dev/vfio/")).then_some(VFIO_CONTAINER));
-    Ok(nodes)
-}
-
-fn variables(lease: &v1::Lease, sees_every_node: bool) -> anyhow::Result<Variables> {
-    let mut variables = environment::of(lease, lease.ranks.first())?.set;
-    // Sources differ on how libtpu numbers chips when it sees only some, and then it needs no mask.
-    let is_mask = |name: &str| name.starts_with("TPU_VISIBLE_");
-    variables.retain(|name, _| name != "TPU_LOG_DIR" && (sees_every_node || !is_mask(name)));
-    Ok(variables)
-}
-
-fn write_cdi(
-    folder: &Path,
-    lease: &v1::Lease,
-    nodes: &[&str],
-    variables: &Variables,
-) -> anyhow::Result<(NamedTempFile, String)> {
+fn write_cdi(folder: &Path, lease: &v1::Lease, edits: &ContainerEdits) -> anyhow::Result<(NamedTempFile, String)> {
     let name = format!("lease-{}", lease.fence);
-    let edits = json!({
-        "deviceNodes": nodes.iter().map(|path| json!({ "path": path })).collect_vec(),
-        "env": variables.iter().map(|(name, value)| format!("{name}={value}")).collect_vec(),
-    });
-    let specification =
-        json!({ "cdiVersion": "0.5.0", "kind": CDI_KIND, "devices": [{ "name": name, "containerEdits": edits }] });
     let write = || {
         fs::create_dir_all(folder)?;
         let mut file = tempfile::Builder::new().prefix("tpud-").suffix(".json").tempfile_in(folder)?;
-        file.write_all(specification.to_string().as_bytes()).map(|()| file)
+        file.write_all(edits.cdi_specification(CDI_KIND, &name).as_bytes()).map(|()| file)
     };
     let file = write().with_context(|| format!("cannot write a CDI file in {}", folder.display()))?;
     Ok((file, format!("{CDI_KIND}={name}")))

@@ -31,7 +31,7 @@ pub fn start() -> anyhow::Result<ControlFlow<ExitCode, Background>> {
         "a job that is started inside another `tpud run` job ends with that one, so it cannot be detached"
     );
     let (log, output) = JobLog::create()?;
-    let code = match job::detach(output, log.lock.as_raw_fd())? {
+    let code = match job::detach(output, Some(log.lock.as_raw_fd()))? {
         Detached::Background(to_caller) => return Ok(ControlFlow::Continue(Background { log, to_caller })),
         Detached::Told(id) => output::print(&id).map(|()| ExitCode::SUCCESS)?,
         Detached::Ended(status) => {

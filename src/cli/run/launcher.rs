@@ -73,7 +73,7 @@ pub async fn must_run_per_chip(client: &Client, arguments: &Arguments) -> anyhow
     let Some(launcher) = launcher.filter(|_| !arguments.per_chip) else { return Ok(arguments.per_chip) };
     let request = arguments.hold_request();
     let chips = if request.guest {
-        let asked = v1::GetLeaseRequest { lease_id: request.lease_id, secret: request.secret };
+        let asked = v1::GetLeaseRequest { lease_id: request.lease_id, secret: request.secret, whole_slice: false };
         client.leases().get_lease(asked).await?.into_inner().lease.unwrap_or_default().chips
     } else {
         client.inventory().check_fit(v1::CheckFitRequest::from(&request)).await?.into_inner().chips

@@ -205,7 +205,7 @@ fn is_by_force(status: &Status) -> bool {
 }
 
 async fn revoked_by_force(client: &Client, lease_id: &str) {
-    let request = v1::GetLeaseRequest { lease_id: lease_id.to_owned(), secret: String::new() };
+    let request = v1::GetLeaseRequest { lease_id: lease_id.to_owned(), secret: String::new(), whole_slice: false };
     loop {
         sleep(ASK_EVERY).await;
         match client.leases().get_lease(request.clone()).await.map(|reply| reply.into_inner().lease?.ending) {

@@ -23,6 +23,7 @@ impl From<v1::AcquireRequest> for v1::HoldRequest {
             time_limit,
             priority,
             until_released: _,
+            unattended: _,
         } = request;
         Self {
             chips,

@@ -98,6 +98,8 @@ pub struct Request {
     pub gang: Option<Gang>,
     /// Its holder is `tpud run`, which ends the job with the lease.
     pub supervised: bool,
+    /// Its caller does not stay while it waits, and yet counts as there.
+    pub unattended: bool,
     pub time_limit: Option<Duration>,
     pub priority: Priority,
 }
@@ -118,6 +120,7 @@ impl Request {
             job: None,
             gang: None,
             supervised: false,
+            unattended: false,
             time_limit: None,
             priority: Priority::default(),
         }
@@ -343,7 +346,7 @@ impl Lease {
 
     /// Whether it stands although the host of whoever asked for it has rebooted.
     pub(super) fn outlives_reboots(&self) -> bool {
-        self.request.scope == Scope::UntilReleased && self.fence > 0
+        self.request.scope == Scope::UntilReleased && (self.fence > 0 || self.request.unattended)
     }
 
     /// When its holder must begin to stop, if that is known.

@@ -171,6 +171,6 @@ impl Queue {
                 _ => members.iter().rev().take_while(|&&id| key_of(id) > ours).count(),
             }
         });
-        self.waiters.len() - behind.sum::<usize>()
+        (self.waiters.len() - behind.sum::<usize>()).max(1)
     }
 }

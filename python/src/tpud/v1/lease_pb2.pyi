@@ -564,6 +564,7 @@ class AcquireRequest(google.protobuf.message.Message):
     TIME_LIMIT_FIELD_NUMBER: builtins.int
     PRIORITY_FIELD_NUMBER: builtins.int
     UNTIL_RELEASED_FIELD_NUMBER: builtins.int
+    UNATTENDED_FIELD_NUMBER: builtins.int
     chips: builtins.int
     """Give exactly one of `chips`, `shape`, `chip_ids` and `ordinals`.
     How many chips: 1, 2, 4 or 8 of one host, or a box of whole hosts. Any count on a flat platform.
@@ -593,6 +594,10 @@ class AcquireRequest(google.protobuf.message.Message):
     until_released: builtins.bool
     """For schedulers, in place of a `ttl`. No time or idle limit ends the lease, and nor does a reboot. Once revoked, it
     drains until it is released, which only an admin or the holder of its secret can do. Admins only.
+    """
+    unattended: builtins.bool
+    """With `until_released`: return as soon as the request is in the queue, where it stays for `wait` with no call open.
+    WatchLeases tells of its grant, and GetLease then gives its environment.
     """
     @property
     def chip_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -639,9 +644,10 @@ class AcquireRequest(google.protobuf.message.Message):
         time_limit: google.protobuf.duration_pb2.Duration | None = ...,
         priority: builtins.int = ...,
         until_released: builtins.bool = ...,
+        unattended: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_chips", b"_chips", "_host_id", b"_host_id", "chips", b"chips", "host_id", b"host_id", "time_limit", b"time_limit", "ttl", b"ttl", "wait", b"wait"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_chips", b"_chips", "_host_id", b"_host_id", "chip_ids", b"chip_ids", "chips", b"chips", "host_id", b"host_id", "hosted", b"hosted", "labels", b"labels", "name", b"name", "on_this_host", b"on_this_host", "ordinals", b"ordinals", "owner", b"owner", "per_chip", b"per_chip", "preemptible", b"preemptible", "priority", b"priority", "request_id", b"request_id", "shape", b"shape", "time_limit", b"time_limit", "ttl", b"ttl", "until_released", b"until_released", "wait", b"wait"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_chips", b"_chips", "_host_id", b"_host_id", "chip_ids", b"chip_ids", "chips", b"chips", "host_id", b"host_id", "hosted", b"hosted", "labels", b"labels", "name", b"name", "on_this_host", b"on_this_host", "ordinals", b"ordinals", "owner", b"owner", "per_chip", b"per_chip", "preemptible", b"preemptible", "priority", b"priority", "request_id", b"request_id", "shape", b"shape", "time_limit", b"time_limit", "ttl", b"ttl", "unattended", b"unattended", "until_released", b"until_released", "wait", b"wait"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_chips", b"_chips"]) -> typing.Literal["chips"] | None: ...
     @typing.overload
@@ -999,15 +1005,21 @@ class GetLeaseRequest(google.protobuf.message.Message):
 
     LEASE_ID_FIELD_NUMBER: builtins.int
     SECRET_FIELD_NUMBER: builtins.int
+    WHOLE_SLICE_FIELD_NUMBER: builtins.int
     lease_id: builtins.str
     secret: builtins.str
+    whole_slice: builtins.bool
+    """For a lease of one whole host: give the `env` of that host's part in a job on the whole slice, whose other hosts have
+    leases of their own.
+    """
     def __init__(
         self,
         *,
         lease_id: builtins.str = ...,
         secret: builtins.str = ...,
+        whole_slice: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["lease_id", b"lease_id", "secret", b"secret"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["lease_id", b"lease_id", "secret", b"secret", "whole_slice", b"whole_slice"]) -> None: ...
 
 global___GetLeaseRequest = GetLeaseRequest
 

@@ -537,10 +537,13 @@ class GetHostResponse(google.protobuf.message.Message):
     CHIPS_FIELD_NUMBER: builtins.int
     DEVICES_FIELD_NUMBER: builtins.int
     ADDRESS_FIELD_NUMBER: builtins.int
+    SLICE_FIELD_NUMBER: builtins.int
     host_id: builtins.int
     name: builtins.str
     address: builtins.str
     """For the daemon's own host, in a slice on etcd: the IP address at which the other hosts reach it."""
+    slice: builtins.str
+    """The name of its slice in etcd, if it has one."""
     @property
     def coordinates(self) -> tpud.v1.common_pb2.Coordinates: ...
     @property
@@ -560,9 +563,10 @@ class GetHostResponse(google.protobuf.message.Message):
         chips: collections.abc.Iterable[tpud.v1.common_pb2.Chip] | None = ...,
         devices: collections.abc.Iterable[global___Device] | None = ...,
         address: builtins.str = ...,
+        slice: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_host_id", b"_host_id", "coordinates", b"coordinates", "host_id", b"host_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_host_id", b"_host_id", "address", b"address", "chips", b"chips", "coordinates", b"coordinates", "devices", b"devices", "host_id", b"host_id", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_host_id", b"_host_id", "address", b"address", "chips", b"chips", "coordinates", b"coordinates", "devices", b"devices", "host_id", b"host_id", "name", b"name", "slice", b"slice"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_host_id", b"_host_id"]) -> typing.Literal["host_id"] | None: ...
 
 global___GetHostResponse = GetHostResponse

@@ -64,7 +64,11 @@ impl Step<'_> {
             turn: None,
             guests: Default::default(),
             account: Default::default(),
-            volatile: Volatile { followers: 1, wait_until: self.after(wait), ..Volatile::default() },
+            volatile: Volatile {
+                followers: 1 + u32::from(request.unattended),
+                wait_until: self.after(wait),
+                ..Volatile::default()
+            },
         };
         let id = lease.id;
         match place {

@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
-# A one-node Slurm with four stand-in TPUs and no authentication, which is its quickest setting.
-# usage: slurm.sh UNPACKED FOLDER PORT PORT SETTINGS    Run it in mount and process namespaces of its own.
+# A one-node Slurm with no authentication, which is its quickest setting, for the tests and the benchmarks.
+# usage: slurm.sh UNPACKED FOLDER PORT PORT SETTINGS NODE_SETTINGS GRES_CONF
+# Run it in mount and process namespaces of its own.
 set -euo pipefail
 unpacked=$1 folder=$2
 cd "$folder"
-touch accel{0..3}
 mkdir spool state
-echo "Name=tpu File=$folder/accel[0-3]" > gres.conf
+echo "$7" > gres.conf
 cat > slurm.conf <<CONF
 ClusterName=bench
 SlurmctldHost=$(hostname -s)(127.0.0.1)
@@ -20,7 +20,6 @@ MailProg=/bin/true
 ProctrackType=proctrack/pgid
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
-GresTypes=tpu
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
 $5
@@ -28,8 +27,8 @@ StateSaveLocation=$folder/state
 SlurmdSpoolDir=$folder/spool
 SlurmctldPidFile=$folder/slurmctld.pid
 SlurmdPidFile=$folder/slurmd.pid
-NodeName=node NodeAddr=127.0.0.1 CPUs=4 Gres=tpu:4
-PartitionName=all Nodes=node Default=YES
+NodeName=$(hostname -s) NodeAddr=127.0.0.1 CPUs=4 $6
+PartitionName=all Nodes=ALL Default=YES
 CONF
 # The daemons go by their own names, and slurmd starts its helper from a fixed path.
 mkdir -p usr/sbin
@@ -37,4 +36,4 @@ for name in slurmctld slurmd slurmstepd; do ln -s "$unpacked/usr/sbin/$name-wlm"
 mount -t overlay none /usr -o "lowerdir=$folder/usr:$unpacked/usr:/usr"
 export SLURM_CONF=$folder/slurm.conf
 /usr/sbin/slurmctld -D -i &
-exec /usr/sbin/slurmd -D -N node
+exec /usr/sbin/slurmd -D

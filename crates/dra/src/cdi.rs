@@ -1,0 +1,43 @@
+//! The file by which the container runtime learns a claim's nodes and variables.
+
+use std::{fs, io::Write, path::PathBuf};
+
+use anyhow::{Context, ensure};
+use tpud_client::{ContainerEdits, api::v1};
+
+use crate::Driver;
+
+impl Driver {
+    fn cdi_path(&self, claim_uid: &str) -> anyhow::Result<PathBuf> {
+        ensure!(claim_uid.chars().all(|c| c.is_ascii_alphanumeric() || c == '-'), "{claim_uid:?} is not a claim's uid");
+        Ok(self.settings.cdi_dir.join(format!("{}-{claim_uid}.json", self.settings.driver_name)))
+    }
+
+    /// Returns the device's id. Runtimes remember what they have read, so each grant's has a name of its own.
+    pub fn write_cdi(&self, claim_uid: &str, lease: &v1::Lease) -> anyhow::Result<String> {
+        let mut variables = lease.env.clone();
+        variables
+            .extend([("TPUD_LEASE".to_owned(), lease.id.clone()), ("TPUD_FENCE".to_owned(), lease.fence.to_string())]);
+        // A simulator has no nodes to withhold, so there the variables must say which chips.
+        let edits = ContainerEdits::new(lease, variables, lease.simulated)?;
+        let (kind, name) = (format!("{}/tpu", self.settings.driver_name), format!("{claim_uid}-{}", lease.fence));
+        let (folder, path) = (&self.settings.cdi_dir, self.cdi_path(claim_uid)?);
+        let write = || {
+            fs::create_dir_all(folder)?;
+            // By a rename, since the runtime may read it at any moment.
+            let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+            draft.write_all(edits.cdi_specification(&kind, &name).as_bytes())?;
+            anyhow::Ok(draft.persist(&path)?)
+        };
+        write().with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(format!("{kind}={name}"))
+    }
+
+    pub fn remove_cdi(&self, claim_uid: &str) -> anyhow::Result<()> {
+        let path = self.cdi_path(claim_uid)?;
+        match fs::remove_file(&path) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
+            removed => removed.with_context(|| format!("cannot remove {}", path.display())),
+        }
+    }
+}
