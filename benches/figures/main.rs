@@ -7,6 +7,7 @@ mod crowd;
 mod durable;
 mod footprint;
 mod history;
+mod kubernetes;
 mod placement;
 mod queries;
 mod remote;
@@ -28,6 +29,8 @@ const SUITES: &[(&str, Suite)] = &[
     ("run", || run::run().boxed_local()),
     ("sweep", || sweep::run().boxed_local()),
     ("history", || history::run().boxed_local()),
+    ("hook", || run::hook().boxed_local()),
+    ("kubernetes", || kubernetes::run().boxed_local()),
     ("footprint", || footprint::run().boxed_local()),
     ("queries", || queries::run().boxed_local()),
     ("placement", || placement::run().boxed_local()),

@@ -1,6 +1,12 @@
 //! `tpud run` beside Slurm's `srun`.
 
-use std::process::{Child, Command, Stdio};
+use std::{
+    fs::File,
+    io::Write,
+    os::unix::fs::OpenOptionsExt,
+    process::{Child, Command, Stdio},
+    time::Duration,
+};
 
 use crate::support::{
     Server, Slurm,
@@ -37,4 +43,24 @@ pub async fn run() {
             sleeper.kill().and_then(|()| sleeper.wait()).unwrap();
         }
     }
+}
+
+/// What `tpud slurm-hook` adds to `srun`.
+pub async fn hook() {
+    let tpud = Server::simulate("v4-8");
+    tpud.channel().await;
+    let script = tpud.folder.path().join("hook");
+    let text = format!("#!/bin/sh\nexec {} --address {} slurm-hook\n", env!("CARGO_BIN_EXE_tpud"), tpud.socket());
+    File::options().write(true).create_new(true).mode(0o755).open(&script).unwrap().write_all(text.as_bytes()).unwrap();
+    let with_scripts = |script: &str| Slurm::start(&format!("Prolog={script}\nTaskProlog={script}\nEpilog={script}"));
+    let slurms = [Slurm::start(""), with_scripts("/bin/true"), with_scripts(script.to_str().unwrap())];
+    let time = |slurm: &Slurm| {
+        // The Epilog of one job is not to hold up the next.
+        std::thread::sleep(Duration::from_millis(50));
+        time_command(&mut slurm.command("srun --gres=gpu:tpu:1 true"))
+    };
+    let [plain, empty, hooked] = in_turns(51, async || slurms.each_ref().map(time)).await;
+    assert!(tpud.log().matches("lease granted").count() >= 51);
+    table("`srun --gres=gpu:tpu:1 true` | With `/bin/true` as its three scripts | With the hook");
+    println!("| {} | {} | {} |", brief(plain), brief(empty), brief(hooked));
 }

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import yaml
 from conftest import REPOSITORY, TOOLS, eventually
-from node import Node
+from node import ADDRESS, Node
 
-ADDRESS, IMAGE, NAME = "192.0.2.1", "localhost/busybox:1", "node-a"
+IMAGE, NAME = "localhost/busybox:1", "node-a"
 # The kubelet would set these for the whole machine.
 SYSCTLS = {
     "vm/overcommit_memory": 1,
@@ -120,15 +120,14 @@ class Cluster(Node):
         self.start_driver()
 
     def _start_control_plane(self):
-        self.run("sh", "-ec", f"ip link add a type veth peer name b; ip address add {ADDRESS}/32 dev a")
-        self.run("sh", "-ec", "ip link set a up; ip link set b up; openssl genrsa -out accounts.key 2048")
+        self.run("openssl", "genrsa", "-out", "accounts.key", "2048")
         (self.folder / "tokens.csv").write_text("admin-token,admin,1,system:masters\n")
         self.start("etcd", "etcd", "--data-dir=/run/etcd", "--log-level=error")
         flags = f"""--etcd-servers=http://127.0.0.1:2379 --bind-address=127.0.0.1 --advertise-address={ADDRESS}
             --endpoint-reconciler-type=none --cert-dir=certs --token-auth-file=tokens.csv --authorization-mode=RBAC
             --service-account-key-file=accounts.key --service-account-signing-key-file=accounts.key
             --service-account-issuer=https://127.0.0.1:6443 --service-cluster-ip-range=10.96.0.0/24
-            --disable-admission-plugins=ServiceAccount,TaintNodesByCondition"""
+            --allow-privileged --disable-admission-plugins=ServiceAccount,TaintNodesByCondition"""
         self.start("apiserver", "kube-apiserver", *flags.split())
         eventually(lambda: self.attempt("kubectl", "get", "--raw=/readyz").returncode == 0)
         alone = [f"--kubeconfig={self.variables['KUBECONFIG']}", "--leader-elect=false", "--secure-port=0"]

@@ -9,13 +9,16 @@ from conftest import BINARY, PATIENCE, eventually, run
 
 # The kernel has no driver with this number, so nothing else has the chips open.
 CHIP_MAJOR = 240
+# It leads nowhere. Kubernetes and Slurm want an address besides loopback.
+ADDRESS = "192.0.2.1"
 SET_UP = """
-ip link set lo up
+ip link add wire type veth peer name other; ip address add "$2/32" dev wire
+for link in lo wire other; do ip link set $link up; done
 for folder in /run /var/lib /var/log; do mount -t tmpfs -o mode=755 none $folder; done
-cd "$1/root/dev"; cp -a /dev/{null,zero,full,random,urandom,tty,ptmx,fd,stdin,stdout,stderr} .; mkdir pts shm
+cd "$1/root/dev"; cp -a /dev/{null,zero,full,random,urandom,kmsg,tty,ptmx,fd,stdin,stdout,stderr} .; mkdir pts shm
 mount --bind /dev/pts pts; mount --rbind . /dev; mount -t tmpfs none /dev/shm
 mount --make-rshared /
-echo ready; exec cat
+echo ready; cat; exit  # The shell stays, to reap orphans.
 """
 
 
@@ -41,7 +44,19 @@ class Node:
                 (function / "iommu_group").symlink_to(f"../../../kernel/iommu_groups/{index}")
         if chips == 8:
             run("mknod", "--mode=666", folder / "root/dev/vfio/vfio", "c", str(CHIP_MAJOR), "255")
-        namespaces = ["unshare", "--net", "--mount-proc", "--pid", "--kill-child", "bash", "-ec", SET_UP, "", folder]
+        namespaces = [
+            "unshare",
+            "--net",
+            "--mount-proc",
+            "--pid",
+            "--kill-child",
+            "bash",
+            "-ec",
+            SET_UP,
+            "",
+            folder,
+            ADDRESS,
+        ]
         self.holder = subprocess.Popen(namespaces, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         assert self.holder.stdout.readline() == "ready\n"
         self.first_process = run("pgrep", "-P", str(self.holder.pid)).strip()

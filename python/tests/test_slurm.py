@@ -43,9 +43,8 @@ def boot(node):
     node.variables["SLURM_CONF"] = f"{node.folder}/slurm.conf"
     node.variables["LD_LIBRARY_PATH"] = f"{SLURM}/usr/lib/x86_64-linux-gnu/slurm-wlm"
     node.variables["PATH"] += f":{SLURM}/usr/bin"
-    eventually(
-        lambda: (node.folder / "slurm.conf").exists() and node.attempt("srun", "--immediate=5", "true").returncode == 0
-    )
+    eventually(lambda: "slurmd started" in node.log("slurm") or node.running["slurm"].poll() is not None)
+    assert node.attempt("srun", "--immediate=20", "true").returncode == 0, node.log("slurm")
 
 
 @pytest.fixture
@@ -99,7 +98,7 @@ def test_a_job_that_fits_only_by_count_waits_for_a_valid_set_and_can_be_cancelle
 def test_a_count_that_can_never_work_fails_the_job_and_spares_the_node(node):
     failed = node.attempt("srun", "--gres=gpu:tpu:3", "echo", "started")
     assert failed.returncode != 0 and "started" not in failed.stdout
-    assert "a job cannot use 3 chips" in failed.stderr
+    assert "a job cannot use 3 chips" in failed.stdout
 
 
 def test_another_users_job_is_that_users_lease_which_they_cannot_release(node):
@@ -115,7 +114,8 @@ def test_a_requeued_job_gets_a_new_lease_and_one_that_ends_while_the_daemon_is_a
     [first] = node.leases()
     node.run("scontrol", "requeue", job)
     eventually(lambda: node.run("squeue", "--noheader", "--format=%T").strip() == "PENDING" and not node.leases())
-    node.run("scontrol", "update", f"job={job}", "StartTime=now")
+    # Slurm refuses a start in the very second that the last run was revoked.
+    node.run("scontrol", "update", f"job={job}", "StartTime=now+2")
     chips_of(node, "f", runs=2)
     assert [it["id"] != first["id"] for it in node.leases()] == [True]
 

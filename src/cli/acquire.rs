@@ -160,13 +160,16 @@ fn for_a_shell(reply: &v1::AcquireResponse) -> anyhow::Result<String> {
 
 fn scope(lease: &v1::Lease) -> String {
     let id = &lease.id;
-    match lease.expires_in {
+    let limit =
+        lease.time_left.map(|left| format!(" Its time limit ends it in {} in any case.", render::span(Some(left))));
+    let scope = match lease.expires_in {
         None => "It lasts until this command ends.".to_owned(),
         expires_in => format!(
             "It expires in {} unless you `tpud renew {id}`. End it with `tpud release {id}`.",
             render::span(expires_in)
         ),
-    }
+    };
+    scope + &limit.unwrap_or_default()
 }
 
 fn describe(reply: &v1::AcquireResponse) -> String {

@@ -65,7 +65,7 @@ pub async fn run(session: &Session, arguments: Arguments) -> anyhow::Result<Exit
         leases.splice(..0, session.client.history(requeued, most).await?);
     }
     session.print(&v1::ListHistoryResponse { leases, ..Default::default() }, |reply| match &reply.leases[..] {
-        [] => "No such lease has ended; `tpud leases` lists those that have not.".to_owned(),
+        [] => "Nothing in the history matches. `tpud leases` lists the leases that have not ended.".to_owned(),
         leases if leases.len() >= most => format!("{}These are the latest {most}; --limit shows more.", table(leases)),
         leases => table(leases),
     })

@@ -1,11 +1,11 @@
 //! What every client command starts with: a connection, and a way of printing.
 
-use std::{ffi::OsString, path::Path, process::ExitCode};
+use std::{ffi::OsString, path::Path, process::ExitCode, time::Duration};
 
 use anyhow::{Context, ensure};
 use itertools::Itertools;
 use prost::{Message, Name};
-use tpud_client::{Client, Identity};
+use tpud_client::{Backoff, Client, ConnectError, Identity};
 use tpud_core::text;
 
 use super::output;
@@ -56,6 +56,23 @@ impl Options {
         text::printable(&self.address.join(","))
     }
 
+    /// Connects and does some work, and tries again for as long as the daemon is away, up to `patience`.
+    pub async fn through_outages<T>(
+        &self,
+        patience: Duration,
+        work: impl AsyncFn(&Client) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        let mut backoff = Backoff::default();
+        loop {
+            match async { work(&self.connect().await?.client).await }.await {
+                Err(error) if is_outage(&error) && !patience.is_zero() && !backoff.has_failed_for(patience) => {
+                    backoff.pause().await
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
     pub async fn connect(&self) -> anyhow::Result<Session> {
         ensure!(self.each_daemon().len() == 1, "only status, top and usage take several addresses");
         // A variable that is set to nothing is as good as unset.
@@ -66,6 +83,11 @@ impl Options {
         let client = Client::find(address.map_err(anyhow::Error::msg)?, identity.transpose()?).await?;
         Ok(Session { client, json: self.json })
     }
+}
+
+pub fn is_outage(error: &anyhow::Error) -> bool {
+    error.downcast_ref().is_some_and(tpud_api::is_outage)
+        || matches!(error.downcast_ref(), Some(ConnectError::Unreachable { .. } | ConnectError::NoLocalDaemon))
 }
 
 pub fn runtime() -> anyhow::Result<tokio::runtime::Runtime> {

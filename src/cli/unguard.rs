@@ -1,11 +1,12 @@
 //! `tpud unguard`, and the service's step as root that goes with `--enforce`.
 
 use std::{
+    fs::File,
     os::unix::fs::{MetadataExt, chown},
     path::{Path, PathBuf},
 };
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use nix::unistd::User;
 use tpud_core::text;
 
@@ -14,6 +15,7 @@ use crate::{
     daemon::Config,
     discovery::assumed,
     host::{guard, pci::Board},
+    takeover,
 };
 
 /// Whom `deploy/tpud.service` runs as.
@@ -37,6 +39,11 @@ fn nodes(sysroot: &Path) -> Vec<PathBuf> {
 
 fn unguard(sysroot: &Path, state_dir: &Path) -> anyhow::Result<usize> {
     let nodes = nodes(sysroot);
+    let is_in_use = File::open(state_dir).is_ok_and(|folder| takeover::lock(&folder).is_err());
+    ensure!(
+        !(is_in_use && nodes.iter().any(|node| guard::is_guarded(node))),
+        "the daemon is running, and would guard the chips again; restart it without `enforce` instead"
+    );
     let restored = guard::restore(&nodes, state_dir)?;
     guard::forget(state_dir)?;
     let service_user = User::from_name(SERVICE_USER)?.map(|user| user.uid.as_raw());
@@ -50,7 +57,7 @@ pub fn run(Arguments { state_dir, sysroot }: Arguments) -> anyhow::Result<()> {
     let said = match unguard(&sysroot, &state_dir)? {
         0 => "No node is guarded.".to_owned(),
         count => {
-            format!("Restored {}. A daemon that runs with --enforce guards them again.", text::count(count, "node"))
+            format!("Restored {}.", text::count(count, "node"))
         }
     };
     Ok(output::print(&said)?)

@@ -153,6 +153,7 @@ fn described(platform: &Platform, lease: &Lease, queue_position: usize, now: Tim
         time_left: remaining(lease.volatile.time_up_at.filter(|_| lease.phase == Phase::Active), now),
         priority: request.priority.overall + request.priority.own,
         expected_wait: None,
+        notice_period: None,
         load: load(lease, now),
         until_released: request.scope == Scope::UntilReleased,
         overstayed: lease
@@ -175,6 +176,7 @@ pub fn held(
 ) -> v1::Lease {
     let mut view = listed(platform, machine, lease, queue_position, now);
     if lease.phase == Phase::Active {
+        view.notice_period = Some(duration(machine.notice_period()));
         let seen = |slot| machine.observed_of(slot);
         // The ranks of a gang that 0.1.0 started tell their numbers from variables that are now a launcher's to set.
         let is_old_gang = lease.request.gang.as_ref().is_some_and(|gang| !gang.reports_success);

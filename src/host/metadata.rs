@@ -44,10 +44,14 @@ impl Metadata {
         }
     }
 
-    /// Blocks until a key's value no longer has this `etag`, or for a minute. `key` ends in `?` or `&`.
+    /// Blocks until a key's value no longer has this `etag`, or for a minute. `key` ends in `?` or `&`. A key that is
+    /// not there is empty.
     pub fn next_value(&self, key: &str, etag: &mut String) -> Option<String> {
         let path = format!("{key}wait_for_change=true&timeout_sec={}&last_etag={etag}", LONG_POLL.as_secs());
-        let mut response = self.get(&path, LONG_POLL + Duration::from_secs(10)).ok()?;
+        let mut response = match self.get(&path, LONG_POLL + Duration::from_secs(10)) {
+            Err(ureq::Error::StatusCode(404)) => return Some(String::new()),
+            answer => answer.ok()?,
+        };
         let value = response.body_mut().read_to_string().ok()?;
         let given = response.headers().get(http::header::ETAG).and_then(|it| it.to_str().ok());
         *etag = given.unwrap_or("0").chars().filter(char::is_ascii_alphanumeric).collect();

@@ -2,12 +2,18 @@
 
 use std::{
     fs::File,
-    io::{self, BufRead, BufReader, PipeWriter},
+    io::{self, BufRead, BufReader, PipeReader, PipeWriter, Read, Write},
     os::fd::{AsRawFd, RawFd},
     process::ExitStatus,
 };
 
-use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout, setsid};
+use nix::{
+    sys::{
+        prctl,
+        signal::{SigSet, Signal},
+    },
+    unistd::{dup2_stderr, dup2_stdin, dup2_stdout, setsid},
+};
 
 use super::{
     front::{fork, set_default},
@@ -22,11 +28,13 @@ pub enum Detached {
     Told(String),
     /// The caller, once the other has ended without a word.
     Ended(ExitStatus),
+    /// The process that has copied the output to its file, once nothing is left that could write more.
+    Relayed(ExitStatus),
 }
 
 /// Call it before any thread has been started. Of what is open, the background keeps only `kept`.
 pub fn detach(output: File, kept: Option<RawFd>) -> io::Result<Detached> {
-    set_default(nix::sys::signal::Signal::SIGCHLD)?;
+    set_default(Signal::SIGCHLD)?;
     let (from_background, to_caller) = io::pipe()?;
     if let Some(background) = fork()? {
         drop(to_caller);
@@ -44,5 +52,27 @@ pub fn detach(output: File, kept: Option<RawFd>) -> io::Result<Detached> {
     let kept = [kept.unwrap_or(to_caller.as_raw_fd()), to_caller.as_raw_fd()];
     // SAFETY: there is only one thread, and it owns no other descriptor.
     unsafe { close_fds::close_open_fds(3, &kept) };
+
+    // A job that had the file itself would empty it by writing to `/dev/stderr`, which opens it afresh.
+    let (from_job, to_relay) = io::pipe()?;
+    if let Some(job) = fork()? {
+        drop((to_caller, to_relay));
+        relay(from_job)?;
+        return tree::wait_for(job).map(Detached::Relayed);
+    }
+    dup2_stdout(&to_relay)?;
+    dup2_stderr(&to_relay)?;
     Ok(Detached::Background(to_caller))
+}
+
+fn relay(mut from_job: PipeReader) -> io::Result<()> {
+    prctl::set_name(c"tpud-log")?;
+    // It must outlast a job that is told to stop, in order to keep its last words.
+    SigSet::all().thread_block()?;
+    let mut piece = [0; 16 << 10];
+    while let length @ 1.. = from_job.read(&mut piece)? {
+        // A full disk costs the job its output, and not its work.
+        let _ = io::stderr().write_all(&piece[..length]);
+    }
+    Ok(())
 }

@@ -68,7 +68,7 @@ impl Shared {
     fn ttl(&self, given: Option<prost_types::Duration>) -> Result<Option<Duration>> {
         match self.bounded("ttl", given)? {
             Some(ttl) if ttl.is_zero() => {
-                fail!(INVALID_ARGUMENT, "ttl is 0; leave it out for {}", text::span(DEFAULT_TTL))
+                fail!(INVALID_ARGUMENT, "ttl is 0; give a longer one, or leave it out")
             }
             ttl => Ok(ttl),
         }
@@ -198,7 +198,7 @@ impl LeaseService for Service {
         let (machine, id) = (self.0.coordinator.snapshot(), request::lease_id(&asked.lease_id)?);
         let lease = machine.lease(id)?;
         let is_a_schedulers = lease.request.scope == Scope::UntilReleased && !asked.guest_only;
-        if !asked.job_ended && !is_a_schedulers {
+        if !asked.job_ended && !is_a_schedulers && !asked.cancel {
             machine.live_lease(id)?;
         }
         caller.check_holds(lease, &asked.secret)?;

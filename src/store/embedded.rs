@@ -281,7 +281,6 @@ impl Embedded {
         }
 
         let removed = std::mem::replace(&mut self.database, open_database(&self.path.join(DATABASE), false)?);
-        make_shelves(&self.database)?;
         let mut history = Vec::new();
         for shelf in [Shelf::Entries, Shelf::Digests] {
             let rows = read_history(&removed, shelf, 0..i64::MAX as u64)?;
@@ -346,13 +345,16 @@ fn open_database(path: &Path, must_exist: bool) -> Result<Connection, OpenError>
     database.execute_batch("PRAGMA locking_mode = EXCLUSIVE")?;
     match database.pragma_query_value(None, "user_version", |row| row.get(0))? {
         FORMAT_VERSION => {}
-        0 if !must_exist => database.execute_batch(&format!(
-            "PRAGMA page_size = {PAGE_BYTES};
-             BEGIN;
-             CREATE TABLE records (key TEXT PRIMARY KEY, value BLOB NOT NULL) WITHOUT ROWID;
-             PRAGMA user_version = {FORMAT_VERSION};
-             COMMIT"
-        ))?,
+        0 if !must_exist => {
+            database.execute_batch(&format!(
+                "PRAGMA page_size = {PAGE_BYTES};
+                 BEGIN;
+                 CREATE TABLE records (key TEXT PRIMARY KEY, value BLOB NOT NULL) WITHOUT ROWID;
+                 PRAGMA user_version = {FORMAT_VERSION}"
+            ))?;
+            make_shelves(&database)?;
+            database.execute_batch("COMMIT")?;
+        }
         newer if newer > FORMAT_VERSION => return Err(OpenError::Newer(newer)),
         _ => return Err(OpenError::Damaged("it has no format version".to_owned())),
     }

@@ -59,7 +59,7 @@ async fn a_preempted_job_runs_again_and_is_still_known_by_its_first_id() {
     follower.prints("in 1").await;
     daemon.run("run --chips 1 true").await.ok();
     follower.prints("in 3").await;
-    assert_eq!(daemon.run("cancel 1").await.ok(), "Cancelled 1 job: 3.\n");
+    assert_eq!(daemon.run("cancel 1").await.ok(), "Cancelled 1 job: 1.\n");
     follower.finish().await.ok();
     daemon.until_map("....").await;
     let history = daemon.run("history 1").await.ok();
@@ -109,4 +109,47 @@ async fn a_job_cannot_wait_for_its_own_chips_or_leave_a_detached_one_behind() {
     assert_says(&inside("--chip-ids 1").await.failure(), "would wait for ever");
     assert_says(&inside("--chips 1 --detach").await.failure(), "cannot be detached");
     inside("--chips 2").await.ok();
+}
+
+#[tokio::test]
+async fn a_job_that_ends_or_is_requeued_while_the_daemon_is_away_is_not_lost() {
+    let mut daemon = Daemon::simulate("v4-8").await;
+    let until_go = "until [ -e $DIR/go ]; do sleep 0.02; done";
+    daemon
+        .run(&format!("run --chips 2 -d -- sh -c 'echo first; echo err > /dev/stderr; {until_go}; exit 7'"))
+        .await
+        .ok();
+    let saves_slowly = format!("trap \"echo saving; {until_go}; exit 0\" TERM; echo in $TPUD_LEASE; sleep 600 & wait");
+    daemon.run(&format!("run --chips 2 -d --preemptible --requeue -- sh -c '{saves_slowly}'")).await.ok();
+    let logs = ["1", "2"].map(|id| Running::start(&mut daemon.command(&format!("logs {id} --follow"))));
+    logs[1].prints("in 2").await;
+    daemon.run("run --chips 2 -d true").await.ok();
+    logs[1].prints("saving").await;
+    daemon.stop(Signal::SIGKILL).await;
+    daemon.launch.write("go", "");
+    logs[0].prints("ended with exit status: 7").await;
+    daemon.start_again().await;
+    logs[1].prints("in 4").await;
+    assert_eq!(daemon.past("1").await.exit_status, Some(7));
+    assert_says(&daemon.run("logs 1").await.ok(), "first\nerr\n");
+    daemon.run("cancel 2").await.ok();
+}
+
+#[tokio::test]
+async fn what_a_preempted_job_leaves_behind_has_only_a_notice_and_can_be_cancelled_meanwhile() {
+    let daemon = Launch::new("--simulate v4-8 --notice 5s").start().await;
+    let stubborn = "(trap \"\" TERM; echo in $TPUD_LEASE; exec sleep 600) & wait";
+    daemon.run(&format!("run --chips 4 -d --preemptible --requeue --kill-after 1h -- sh -c '{stubborn}'")).await.ok();
+    let mut log = Running::start(&mut daemon.command("logs 1 --follow"));
+    log.prints("in 1").await;
+    let mut waiter = Running::start(&mut daemon.command("run --chips 1 true"));
+    daemon.until_map("~~~~").await;
+    daemon.run("cancel 1").await.ok();
+    waiter.finish().await.ok();
+    assert!(!log.finish().await.ok().contains("in 3"));
+
+    daemon
+        .run("run --chips 4 --time 1s --kill-after 1h -- sh -c '(trap \"\" TERM; exec sleep 600) & sleep 0.2'")
+        .await
+        .ok();
 }

@@ -43,15 +43,22 @@ pub fn span(duration: Duration) -> String {
     humantime::format_duration(rounded).to_string().split(' ').take(2).join(" ")
 }
 
-/// A span of time as people type it: "90s", "1h 30m", "1.5H", or a bare number of seconds.
+/// A span of time as people type it: "90s", "1h 30m", "1.5H", "1:30:00", or a bare number of seconds.
 pub fn parse_span(written: &str) -> Result<Duration, String> {
     // In lower case, since to humantime "5M" is five months.
     let lower = written.trim().to_lowercase();
     let parsed = match lower.parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-        Err(_) => humantime::parse_duration(&lower).ok(),
+        Err(_) => humantime::parse_duration(&lower).ok().or_else(|| parse_clock_span(&lower)),
     };
     parsed.ok_or_else(|| format!("{} is not a span of time; write one like 90s, 5m or 2h", quoted(written)))
+}
+
+/// Slurm's "HOURS:MINUTES:SECONDS", with any "DAYS-" before it. Two parts could mean either hours or minutes.
+fn parse_clock_span(written: &str) -> Option<Duration> {
+    let (days, clock) = written.split_once('-').unwrap_or(("0", written));
+    let (hours, minutes, seconds) = clock.split(':').collect_tuple()?;
+    humantime::parse_duration(&format!("{days}d {hours}h {minutes}m {seconds}s")).ok()
 }
 
 /// Characters that move the cursor, start an escape sequence or reorder the text around them.
@@ -105,6 +112,12 @@ mod tests {
     fn ranges_join_neighbours_and_stay_short() {
         assert_eq!(ranges([0, 1, 2, 3, 8, 10, 11]), "0-3,8,10-11");
         assert!(ranges((0..1000).map(|n| n * 2)).ends_with("20,22,..."));
+    }
+
+    #[test]
+    fn a_span_may_be_written_as_for_slurm_where_that_is_clear() {
+        assert_eq!(parse_span("1-02:03:04"), parse_span("26h 3m 4s"));
+        assert!(parse_span("1:30").is_err());
     }
 
     #[test]

@@ -34,6 +34,7 @@ pub fn start() -> anyhow::Result<ControlFlow<ExitCode, Background>> {
     let code = match job::detach(output, Some(log.lock.as_raw_fd()))? {
         Detached::Background(to_caller) => return Ok(ControlFlow::Continue(Background { log, to_caller })),
         Detached::Told(id) => output::print(&id).map(|()| ExitCode::SUCCESS)?,
+        Detached::Relayed(status) => job::end_like(status),
         Detached::Ended(status) => {
             io::copy(&mut fs::File::open(&log.draft)?, &mut io::stderr())?;
             fs::remove_file(&log.draft)?;

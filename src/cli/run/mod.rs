@@ -4,6 +4,7 @@ mod container;
 mod detach;
 mod launcher;
 mod nested;
+mod outcome;
 mod rank;
 mod supervise;
 mod wait;

@@ -4,16 +4,15 @@ use std::time::Duration;
 
 use futures_util::future::OptionFuture;
 use itertools::Itertools;
-use tokio::{sync::watch, time::timeout};
-use tonic::{Code, Status};
+use tokio::sync::watch;
+use tonic::Status;
 use tpud_api::v1;
 use tpud_client::Client;
 use tpud_core::{lease::JobReport, text};
 
+use super::outcome::deliver;
 use crate::{beacon::Beacon, cli::output::note_without_blocking as note};
 
-/// How long an outcome is offered to a daemon that is away, if no leader can fetch it either.
-const OUTCOME_PATIENCE: Duration = Duration::from_secs(600);
 const QUICK_ANSWER: Duration = Duration::from_secs(2);
 
 /// `None` where the daemon runs alone, or its address is not ours, as in a container with a network of its own.
@@ -69,24 +68,17 @@ impl Rank {
             failure,
             exit_status: again.exit_status,
         }));
-        let tell = async {
-            let mut told = release.await;
-            while told.as_ref().is_err_and(tpud_api::is_outage) {
-                told = client.send_release(again.clone()).await;
-            }
-            told.or_else(|status| if status.code() == Code::NotFound { Ok(()) } else { Err(status) })
-        };
         let say_why = async {
             tokio::time::sleep(QUICK_ANSWER).await;
             note("waiting for the daemon, to tell it how this rank has ended".to_owned()).await;
             std::future::pending().await
         };
         tokio::select! {
-            told = timeout(OUTCOME_PATIENCE, tell) => {
-                if !matches!(told, Ok(Ok(()))) {
+            told = deliver(client, release, &again) => {
+                if told.is_err() {
                     note("could not tell the daemon how this rank has ended, so it will count as lost".to_owned()).await;
                 }
-                matches!(told, Ok(Ok(())))
+                told.is_ok()
             }
             Some(_) = OptionFuture::from(self.beacon) => false,
             never = say_why => never,

@@ -9,7 +9,7 @@ use tonic::{Code, Status};
 use tpud_api::{error::Reason, v1};
 use tpud_client::{Client, JobEnd, LeaseGuard, Update};
 
-use super::{Arguments, Prepared, container::Container, rank::Rank, wait::Held};
+use super::{Arguments, Prepared, container::Container, outcome::deliver, rank::Rank, wait::Held};
 use crate::{
     cli::{
         output,
@@ -48,7 +48,8 @@ pub async fn run_job(held: Held, arguments: &Arguments, front: &Front) -> anyhow
         job,
         client: &client,
         lease_id: &lease.id,
-        grace: arguments.kill_after.0,
+        kill_after: arguments.kill_after.0,
+        bounds: Bounds::of(&lease),
         is_cut_short: false,
         preempted_until: None,
     };
@@ -92,11 +93,16 @@ pub async fn run_job(held: Held, arguments: &Arguments, front: &Front) -> anyhow
         guest_only: arguments.lease.is_some(),
         cancel: false,
     };
-    let (release, must_be_heard) =
-        (guard.finish_with_status(JobEnd { is_gone, failure }, exit_status), !job.is_cut_short);
+    if let Some(how) = failure.as_ref().filter(|_| arguments.detach) {
+        output::note_without_blocking(format!("the job has ended with {how}")).await;
+    }
+    let (release, is_cut_short) =
+        (guard.finish_with_status(JobEnd { is_gone, failure }, exit_status), job.is_cut_short);
     let mut tell = pin!(maybe_done(async {
-        match rank.filter(|_| must_be_heard) {
+        match rank.filter(|_| !is_cut_short) {
             Some(rank) => rank.report(&client, release, request.clone()).await,
+            // Nobody is waiting for it to exit, and the history should have its outcome.
+            None if arguments.detach => deliver(&client, release, &request).await.is_ok(),
             None => !progress.is_disconnected && progress::let_go(release).await,
         }
     }));
@@ -113,6 +119,7 @@ pub async fn run_job(held: Held, arguments: &Arguments, front: &Front) -> anyhow
         // The user will not wait for a daemon that is away.
         _ = async { sleep(QUICK_END).await; front.interrupted().await } => {}
     }
+    let was_preempted = was_preempted && (is_gone || !is_cancelled(&client, &lease.id).await);
     if tell.take_output() == Some(true) && !is_gone {
         // So that the chips are free by the time that we exit, which would tell the daemon as much.
         let _ = client.leases().release(v1::ReleaseRequest { job_ended: true, ..request.clone() }).await;
@@ -120,12 +127,36 @@ pub async fn run_job(held: Held, arguments: &Arguments, front: &Front) -> anyhow
     Ok(Outcome { status, was_preempted })
 }
 
+/// Others count on a job that is preemptible, or has a time limit, to be gone within a notice of that.
+struct Bounds {
+    longest_grace: Option<Duration>,
+    gone_by: Option<Instant>,
+}
+
+impl Bounds {
+    fn of(lease: &v1::Lease) -> Self {
+        let span = |given: Option<prost_types::Duration>| Duration::try_from(given?).ok();
+        let notice = span(lease.notice_period);
+        let whole = span(lease.time_left).zip(notice).map(|(left, notice)| left.saturating_add(notice));
+        Self {
+            longest_grace: notice.filter(|_| lease.preemptible),
+            gone_by: whole.and_then(|it| Instant::now().checked_add(it)),
+        }
+    }
+
+    fn apply(&self, grace: Duration) -> Duration {
+        let left = self.gone_by.map(|due| due.saturating_duration_since(Instant::now()));
+        self.longest_grace.into_iter().chain(left).fold(grace, Duration::min)
+    }
+}
+
 struct Supervised<'a> {
     job: Job<'a>,
     client: &'a Client,
     lease_id: &'a str,
     /// From TERM to KILL.
-    grace: Duration,
+    kill_after: Duration,
+    bounds: Bounds,
     /// Its lease has ended before its commands have.
     is_cut_short: bool,
     /// When its latest notice runs out, if that was of a preemption. The TERM has its effect even if that is withdrawn.
@@ -172,7 +203,7 @@ impl Supervised<'_> {
             _ if is_by_force(&why) || ending.forced => Duration::ZERO,
             // A rank that a notice has ended must not cut short another that is saving its work.
             Some(remaining) if ending.exit_status.is_some() => remaining,
-            _ => self.grace,
+            _ => self.bounds.apply(self.kill_after),
         });
         let news = format!("the lease is over, so the job is being ended: {}", output::describe(&why));
         tokio::join!(output::note_without_blocking(news), self.unless_forced(async |job| job.outcome().await)).1
@@ -181,7 +212,7 @@ impl Supervised<'_> {
     /// Returns when no process of the job is left.
     async fn clear_up(&mut self) {
         if !self.job.is_terminating() {
-            self.job.terminate(self.grace);
+            self.job.terminate(self.bounds.apply(self.kill_after));
         }
         if timeout(QUICK_END, self.unless_forced(async |job| job.ended().await)).await.is_err() {
             let news = "waiting for what the job has left running to end (see --kill-after)";
@@ -198,6 +229,13 @@ impl Supervised<'_> {
         }
         awaited(&mut self.job).await
     }
+}
+
+/// A job can still be cancelled while what is left of it ends.
+async fn is_cancelled(client: &Client, lease_id: &str) -> bool {
+    let request = v1::GetLeaseRequest { lease_id: lease_id.to_owned(), ..Default::default() };
+    let ending = client.leases().get_lease(request).await.ok().and_then(|reply| reply.into_inner().lease?.ending);
+    ending.is_some_and(|ending| ending.cause() == v1::EndCause::Cancelled)
 }
 
 fn is_by_force(status: &Status) -> bool {

@@ -56,9 +56,14 @@ pub async fn for_chips(
     tokio::pin!(called_off);
     let connect = async {
         container::check(&arguments.command)?;
-        let client = options.connect().await?.client;
-        nested::check(&client, &arguments.hold_request()).await?;
-        arguments.per_chip = launcher::must_run_per_chip(&client, arguments).await?;
+        // Nobody is there to start a requeued job again.
+        let patience = if circumstances.first_lease.is_some() { Duration::MAX } else { Duration::ZERO };
+        let check = async |client: &Client| {
+            nested::check(client, &arguments.hold_request()).await?;
+            Ok((client.clone(), launcher::must_run_per_chip(client, arguments).await?))
+        };
+        let (client, per_chip) = options.through_outages(patience, check).await?;
+        arguments.per_chip = per_chip;
         let beacon = if arguments.gang.is_some() { rank::light_beacon(&client).await } else { None };
         anyhow::Ok((client, beacon))
     };

@@ -9,16 +9,16 @@ mod task;
 
 use std::{collections::BTreeMap, env, fs::File, io::Write, path::PathBuf, process::ExitCode, time::Duration};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use tonic::{Code, Status};
 use tpud_api::v1;
-use tpud_client::{Backoff, Client, ConnectError};
+use tpud_client::Client;
 use tpud_core::lease::RESTART_GRACE;
 
 use super::{
     arguments::{FOR_EVER, duration},
     output,
-    session::{Options, block_on},
+    session::{Options, block_on, is_outage},
 };
 use crate::{
     host::{self, users},
@@ -43,7 +43,7 @@ pub struct Arguments {
 pub fn run(options: &Options, arguments: Arguments) -> anyhow::Result<ExitCode> {
     let outcome = match env::var("SLURM_SCRIPT_CONTEXT").unwrap_or_default().as_str() {
         "" => return options.clone().run(async |session| config::print(session, &arguments).await),
-        "prolog_task" => return block_on(task::prepare(options)).flatten().map(|()| ExitCode::SUCCESS),
+        "prolog_task" => return block_on(task::run(options)).flatten(),
         "prolog_slurmd" => block_on(prolog(options)).flatten(),
         "epilog_slurmd" => epilog(options),
         other => bail!("slurm-hook serves as Prolog, TaskProlog and Epilog, and not as {other}"),
@@ -97,28 +97,6 @@ async fn release(client: &Client, lease: &v1::Lease) -> Result<(), Status> {
         .or_else(|status| if status.code() == Code::NotFound { Ok(()) } else { Err(status) })
 }
 
-fn is_outage(error: &anyhow::Error) -> bool {
-    error.downcast_ref().is_some_and(tpud_api::is_outage)
-        || matches!(error.downcast_ref(), Some(ConnectError::Unreachable { .. } | ConnectError::NoLocalDaemon))
-}
-
-/// Tries again for as long as the daemon is away, up to `patience`.
-async fn with_daemon<T>(
-    options: &Options,
-    patience: Duration,
-    work: impl AsyncFn(&Client) -> anyhow::Result<T>,
-) -> anyhow::Result<T> {
-    let mut backoff = Backoff::default();
-    loop {
-        match async { work(&options.connect().await?.client).await }.await {
-            Err(error) if is_outage(&error) && !patience.is_zero() && !backoff.has_failed_for(patience) => {
-                backoff.pause().await
-            }
-            outcome => return outcome,
-        }
-    }
-}
-
 async fn prolog(options: &Options) -> anyhow::Result<()> {
     if chips_of_job() == 0 {
         return Ok(());
@@ -149,7 +127,7 @@ async fn prolog(options: &Options) -> anyhow::Result<()> {
         }
         Ok(client.leases().acquire(request.clone()).await.map(drop)?)
     };
-    with_daemon(options, RESTART_GRACE, ask).await
+    options.through_outages(RESTART_GRACE, ask).await
 }
 
 fn epilog(options: &Options) -> anyhow::Result<()> {
@@ -160,14 +138,20 @@ fn epilog(options: &Options) -> anyhow::Result<()> {
         }
         Ok(())
     };
-    match block_on(with_daemon(options, Duration::ZERO, release_all))? {
-        Err(error) if is_outage(&error) && chips_of_job() > 0 => {}
-        outcome => return outcome,
-    }
-    // Nothing else would ever release the lease, and Slurm should not wait for the daemon.
-    if let Detached::Background(to_caller) = job::detach(File::options().write(true).open("/dev/null")?, None)? {
-        writeln!(&to_caller)?;
-        block_on(with_daemon(options, Duration::MAX, release_all))??;
+    // If the daemon is away, Slurm should not wait for it, and nothing else would ever release the lease.
+    match job::detach(File::options().write(true).open("/dev/null")?, None)? {
+        Detached::Told(trouble) => ensure!(trouble.is_empty(), "{trouble}"),
+        Detached::Background(to_caller) => block_on(async {
+            let trouble = options.through_outages(Duration::ZERO, &release_all).await.err();
+            writeln!(&to_caller, "{}", trouble.as_ref().map(output::explain).unwrap_or_default())?;
+            match trouble {
+                Some(error) if is_outage(&error) && chips_of_job() > 0 => {
+                    options.through_outages(Duration::MAX, &release_all).await
+                }
+                _ => Ok(()),
+            }
+        })??,
+        Detached::Ended(_) | Detached::Relayed(_) => {}
     }
     Ok(())
 }

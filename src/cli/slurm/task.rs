@@ -1,6 +1,6 @@
 //! The TaskProlog, which runs as the job's user before each task. If it fails, the task does not start.
 
-use std::env;
+use std::{env, io, process::ExitCode};
 
 use anyhow::bail;
 use itertools::Itertools;
@@ -8,7 +8,7 @@ use tpud_api::v1;
 use tpud_client::Client;
 use tpud_core::{lease::RESTART_GRACE, text};
 
-use super::{labels_of_job, leases, run_of, with_daemon};
+use super::{labels_of_job, leases, run_of};
 use crate::{
     cli::{environment, output, session::Options},
     host::environment::Changes,
@@ -18,11 +18,23 @@ fn count(name: &str) -> i32 {
     env::var(name).ok().and_then(|count| count.parse().ok()).unwrap_or(0)
 }
 
-pub async fn prepare(options: &Options) -> anyhow::Result<()> {
+/// Slurm closes a TaskProlog's standard error, and passes this on to the task's output.
+fn tell(message: &str) -> io::Result<()> {
+    output::print(&format!("print tpud: {}", text::printable(message)))
+}
+
+pub async fn run(options: &Options) -> anyhow::Result<ExitCode> {
+    match prepare(options).await {
+        Ok(()) => Ok(ExitCode::SUCCESS),
+        Err(error) => Ok(tell(&output::explain(&error)).map(|()| ExitCode::FAILURE)?),
+    }
+}
+
+async fn prepare(options: &Options) -> anyhow::Result<()> {
     if count("SLURM_GPUS_ON_NODE") == 0 {
         return Ok(());
     }
-    let lease = with_daemon(options, RESTART_GRACE, granted_lease).await?;
+    let lease = options.through_outages(RESTART_GRACE, granted_lease).await?;
     let Changes { unset, set } = environment::of(&lease, lease.ranks.first())?;
     // Slurm takes the rest of a line as the value, quotes and all.
     let exports = set.iter().map(|(name, value)| format!("export {name}={}", text::printable(value)));
@@ -43,7 +55,7 @@ async fn granted_lease(client: &Client) -> anyhow::Result<v1::Lease> {
     if lease.fence == 0 {
         let obstacle =
             client.leases().get_lease(request.clone()).await?.into_inner().lease.unwrap_or_default().obstacle;
-        output::note(&format!("waiting for {}, as lease {}: {obstacle}", lease.demand, lease.id));
+        tell(&format!("waiting for {}, as lease {}: {obstacle}", lease.demand, lease.id))?;
         client.granted(&lease.id, &labels).await?;
     }
     if count("SLURM_JOB_NUM_NODES") > 1 {

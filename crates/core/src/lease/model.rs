@@ -293,6 +293,8 @@ pub struct Volatile {
     pub settled_until: Option<Time>,
     pub revoked_at: Time,
     pub preemption: Option<Preemption>,
+    /// The last that has been withdrawn. `tpud run` has sent its job TERM all the same.
+    pub withdrawn: Option<Preemption>,
     /// Why one of its chips has become unavailable.
     pub lost_chip: Option<Arc<str>>,
     /// Tells this request for confirmation from any earlier one.

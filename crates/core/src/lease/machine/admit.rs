@@ -186,7 +186,7 @@ impl Step<'_> {
         let ttl = match lease.request.scope {
             Scope::Stream { .. } => fail!(
                 FAILED_PRECONDITION,
-                "lease {id} came from Hold and lives while its stream is open; it needs no renewal"
+                "lease {id} lasts for as long as its job or its Hold does; it needs no renewal"
             ),
             Scope::UntilReleased => {
                 fail!(FAILED_PRECONDITION, "lease {id} lasts until it is released; it needs no renewal")

@@ -36,7 +36,10 @@ impl Step<'_> {
 
     pub(super) fn release(&mut self, id: LeaseId, by: Option<&Principal>, report: &JobReport) -> Result<()> {
         let lease = self.machine.lease(id)?.clone();
-        let ending = ending_of_release(&lease, by, report);
+        let ending = match lease.volatile.withdrawn.clone().filter(|it| self.now.time <= it.due) {
+            withdrawn @ Some(_) => ending_of_release(&lease.with(|it| it.volatile.preemption = withdrawn), by, report),
+            None => ending_of_release(&lease, by, report),
+        };
         if report.is_gone && lease.request.job.is_some() {
             let lease = Arc::new(self.note_late_exit(&lease, report));
             self.vacated(&lease, ending);
@@ -58,8 +61,20 @@ impl Step<'_> {
     }
 
     pub(super) fn cancel(&mut self, id: LeaseId, by: &Principal) -> Result<()> {
-        let lease = self.machine.live_lease(id)?.clone();
-        self.end(&lease, Ending::new(Cause::Cancelled, format!("cancelled by {by}")));
+        let (lease, message) = (self.machine.lease(id)?.clone(), format!("cancelled by {by}"));
+        match &lease.phase {
+            // Its job may be about to ask again.
+            Phase::Draining { ending, occupied: true } if ending.cause == Cause::Preempted => {
+                let ending = Ending {
+                    cause: Cause::Cancelled,
+                    message: format!("{}, and then {message}", ending.message).into(),
+                    ..ending.clone()
+                };
+                self.remember(id, &ending);
+                self.drain(lease.with(|it| it.phase = Phase::Draining { ending, occupied: true }));
+            }
+            _ => self.end(&self.machine.live_lease(id)?.clone(), Ending::new(Cause::Cancelled, message)),
+        }
         Ok(())
     }
 

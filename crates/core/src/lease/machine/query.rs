@@ -48,6 +48,10 @@ impl Machine {
         self.revision
     }
 
+    pub fn notice_period(&self) -> Duration {
+        self.policy.notice
+    }
+
     pub fn grid(&self) -> &Grid {
         &self.grid
     }

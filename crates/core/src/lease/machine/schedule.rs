@@ -277,7 +277,9 @@ impl Step<'_> {
                 Preemption { cause, message: message.into(), due }
             });
             if preemption != lease.volatile.preemption {
-                self.update(lease.with(|it| it.volatile.preemption = preemption));
+                let withdrawn =
+                    lease.volatile.preemption.clone().filter(|_| preemption.is_none() && lease.request.supervised);
+                self.update(lease.with(|it| (it.volatile.preemption, it.volatile.withdrawn) = (preemption, withdrawn)));
                 self.out.effects.push(Effect::Changed(lease.id));
             }
         }

@@ -215,7 +215,9 @@ impl Auditor {
         let (followers, noticed_at) = (self.followers.remove(&lease.id), self.noticed_at.remove(&lease.id));
         let is_stream = matches!(lease.request.scope, Scope::Stream { .. });
         self.ended.insert(lease.id);
+        let was_withdrawn = lease.volatile.withdrawn.is_some() && self.released == Some(lease.id);
         match cause {
+            Cause::Preempted | Cause::Idle if was_withdrawn => assert!(lease.request.supervised),
             Cause::TimeLimit => {
                 let least =
                     lease.time_limit.unwrap() + if self.released == Some(lease.id) { Duration::ZERO } else { NOTICE };
