@@ -190,17 +190,14 @@ def test_launchers_that_would_leave_their_lease_are_refused_before_they_start(vm
     assert "whole host" in failure(host.start("tpud run --chips 2 -- vllm serve MODEL --pipeline-parallel-size 2"))
 
 
-def test_only_a_script_that_starts_torch_xlas_processes_is_run_for_each_chip(vm, tmp_path):
+def test_torch_xla_divides_part_of_a_host_only_when_its_launcher_is_called_from_wherever(vm, tmp_path):
     host, script = vm("v4-8"), tmp_path / "train.py"
-    for text, program, runs in [
-        ("torch_xla.launch(train)", "python", 2),
-        ("from torch_xla import launch; launch(train)", "python", 2),
-        ("torch_xla.launch(train)", "wc -l", 1),
-        ("torch_xla.launch(train, debug_single_process=True)", "python", 1),
-        ('"""Has no torch_xla.launch(train)."""  # torch_xla.launch(train)', "python", 1),
-    ]:
-        script.write_text(f"print()\nif False:\n    {text}\n")
-        assert len(output(host.start(f"tpud run --chips 2 -- {program} {script}"))) == runs
+    occupy(host, "0,1")
+    script.write_text("print('once')\nif False:\n    torch_xla.launch(train)\n")
+    assert output(host.start(f"tpud run --chips 2 -- python {script}")) == ["once"]
+    indirect = "import torch_xla as xla, train_launch as it; getattr(xla, 'launch')(it.train)"
+    assert output(host.start(f'tpud run --chips 2 -- python -c "{indirect}"', 2)) == sums(2)
+    assert_one_on_each(host.opened(), range(2, 4))
 
 
 def test_vllm_is_kept_from_counting_from_chip_0_on_part_of_a_host(vm, tmp_path):

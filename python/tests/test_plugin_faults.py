@@ -114,6 +114,7 @@ def test_a_waiter_shows_its_place_and_ctrl_c_takes_it_out_of_the_queue(daemon, j
         ("1 / 0", 1),
         ("raise KeyboardInterrupt", -2),
         ("os.kill(os.getpid(), 15); input()", -15),
+        ("os.execlp('true', 'true')", 0),
     ],
 )
 def test_any_exit_frees_the_chips_without_a_linger(daemon, jax_job, over_tls, ending, status):
@@ -125,7 +126,7 @@ def test_any_exit_frees_the_chips_without_a_linger(daemon, jax_job, over_tls, en
     job = jax_job(daemon, script, **over_tls)
     assert job.process.wait() == status
     assert daemon.map() == "...."
-    assert job.process.stdout.read() == ("" if "kill" in ending else "6.0\n")
+    assert job.process.stdout.read() == ("" if "os." in ending else "6.0\n")
 
 
 LOOP = """

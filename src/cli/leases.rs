@@ -26,11 +26,8 @@ pub struct Arguments {
 
 pub async fn run(session: &Session, Arguments { lease, owner, label }: Arguments) -> anyhow::Result<ExitCode> {
     if let Some(lease_id) = lease {
-        let mut reply = session
-            .client
-            .leases()
-            .get_lease(v1::GetLeaseRequest { lease_id, secret: String::new(), whole_slice: false })
-            .await?;
+        let mut reply =
+            session.client.leases().get_lease(v1::GetLeaseRequest { lease_id, ..Default::default() }).await?;
         reply.get_mut().lease.iter_mut().for_each(tpud_api::variables::keep_only_device_variables);
         return session.print(reply.get_ref(), |reply| {
             let pairs = reply.lease.iter().flat_map(|lease| [("label", &lease.labels), ("env", &lease.env)]);

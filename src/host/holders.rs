@@ -4,7 +4,7 @@
 //! too. A process that cannot be read in time is left out, and one that cannot be described goes without its name.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashMap},
     ffi::{OsStr, OsString},
     fs, io, iter,
     os::unix::{
@@ -13,7 +13,7 @@ use std::{
     },
     path::{Path, PathBuf},
     sync::Arc,
-    time::{Duration, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
 use itertools::Itertools;
@@ -26,7 +26,9 @@ use tpud_core::lease::Holder;
 use super::{
     command,
     node::{Driver, Identity, Node},
-    process, users,
+    process,
+    sleepers::{self, Sleepers},
+    users,
 };
 use crate::blocking;
 
@@ -37,6 +39,8 @@ const OUTERMOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 /// For one process. It may rightly have a million descriptors, but a name takes no time.
 const SCAN_PATIENCE: Duration = Duration::from_secs(2);
 const NAME_PATIENCE: Duration = Duration::from_millis(250);
+/// A process can also be given a descriptor by another that shares its table, so now and then all are read afresh.
+const FORGET_AFTER: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub struct Census {
@@ -55,35 +59,80 @@ struct Sought {
     chip: usize,
     identity: Identity,
     real_path: PathBuf,
+    /// Its driver says that nobody has it.
+    is_disowned: bool,
     /// Only a look at every mapping can tell that there is none.
     may_be_mapped: bool,
+}
+
+struct Scan {
+    everyone: Vec<u32>,
+    cpu_times: HashMap<u32, Duration>,
+    sought: Vec<Sought>,
 }
 
 /// Gives the chips that one process has.
 type Search = fn(u32, &[Sought]) -> io::Result<Vec<usize>>;
 
+/// What one census leaves for the next.
+#[derive(Default)]
+pub struct Memory {
+    /// What the sleepers are known not to have.
+    nodes: Vec<Identity>,
+    since: Option<Instant>,
+    without_descriptors: Sleepers,
+    without_mappings: Sleepers,
+}
+
+/// Whether a census believes a driver that says that nobody has a chip.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Depth {
+    /// It looks all the same, and so finds those who have opened one only for reading.
+    Thorough,
+    /// It does, since someone is waiting.
+    Quick,
+}
+
 /// `chips` has the nodes of each. This process is left out.
-pub fn census(chips: &[Vec<Node>]) -> Census {
-    let (mut census, mut sought) = (Census::default(), Vec::new());
+pub fn census(chips: &[Vec<Node>], depth: Depth, memory: &mut Memory) -> Census {
+    let (began, mut census, mut sought) = (Instant::now(), Census::default(), Vec::new());
     for (chip, nodes) in chips.iter().enumerate() {
         let is_owned = nodes.iter().filter_map(Node::is_owned).max();
         census.is_owned.push(is_owned == Some(true));
         sought.extend(nodes.iter().filter_map(|node| {
-            let may_be_mapped = node.driver == Driver::Accel && is_owned != Some(false);
             Some(Sought {
                 chip,
                 identity: node.identity().ok()?,
                 real_path: node.path.canonicalize().ok()?,
-                may_be_mapped,
+                is_disowned: is_owned == Some(false),
+                may_be_mapped: node.driver == Driver::Accel && is_owned != Some(false),
             })
         }));
     }
     census.blind_spot = blind_spot(&sought);
+    let nodes = sought.iter().map(|node| node.identity).collect_vec();
+    if nodes != memory.nodes || memory.since.is_none_or(|since| since.elapsed() > FORGET_AFTER) {
+        *memory = Memory { nodes, since: Some(began), ..Memory::default() };
+    }
 
     let mut pids = vec![Vec::new(); chips.len()];
-    census.search("descriptors", chips_open_in, sought.clone(), &mut pids);
-    sought.retain(|node| node.may_be_mapped && pids[node.chip].is_empty());
-    census.search("mappings", chips_mapped_in, sought, &mut pids);
+    if sought.iter().any(|node| depth == Depth::Thorough || !node.is_disowned) {
+        let everyone = process::all_pids().into_iter().filter(|&pid| pid != std::process::id()).collect_vec();
+        let scan = Scan { cpu_times: sleepers::cpu_times(&everyone, began), everyone, sought };
+        for (pid, chip) in census.search(&scan, "descriptors", chips_open_in, &mut memory.without_descriptors) {
+            pids[chip].push(pid);
+        }
+        let unsettled = scan.sought.iter().filter(|node| node.may_be_mapped && pids[node.chip].is_empty());
+        let unsettled = unsettled.map(|node| node.chip).collect_vec();
+        if !unsettled.is_empty() {
+            let mapped = census.search(&scan, "mappings", chips_mapped_in, &mut memory.without_mappings);
+            mapped
+                .into_iter()
+                .filter(|(_, chip)| unsettled.contains(chip))
+                .for_each(|(pid, chip)| pids[chip].push(pid));
+        }
+    }
+    pids.iter_mut().for_each(|pids| pids.truncate(MOST_HOLDERS_A_CHIP));
 
     let described = describe(pids.iter().flatten().copied().collect());
     let holders = |pids: Vec<u32>| pids.iter().filter_map(|pid| described.get(pid).cloned()).collect();
@@ -105,21 +154,22 @@ fn blind_spot(sought: &[Sought]) -> Option<&'static str> {
 }
 
 impl Census {
-    /// Adds to `found`, which is by chip.
-    fn search(&mut self, kind: &'static str, search: Search, sought: Vec<Sought>, found: &mut [Vec<u32>]) {
-        if sought.is_empty() {
-            return;
-        }
-        let pids = process::all_pids().into_iter().filter(|&pid| pid != std::process::id()).collect_vec();
+    /// Returns each process that has a chip, with that chip.
+    fn search(
+        &mut self,
+        scan: &Scan,
+        kind: &'static str,
+        search: Search,
+        sleepers: &mut Sleepers,
+    ) -> Vec<(u32, usize)> {
+        sleepers.wake(&scan.cpu_times);
+        let pids = scan.everyone.iter().copied().filter(|&pid| !sleepers.contains(pid)).collect_vec();
+        let (sought, mut found) = (scan.sought.clone(), Vec::new());
         let mut answers = blocking::each(kind, pids.clone(), SCAN_PATIENCE, move |pid| search(pid, &sought));
         for pid in pids {
             match answers.remove(&pid) {
-                Some(Ok(chips)) => {
-                    for chip in chips.into_iter().unique() {
-                        let has_room = found[chip].len() < MOST_HOLDERS_A_CHIP;
-                        found[chip].extend(has_room.then_some(pid));
-                    }
-                }
+                Some(Ok(chips)) if chips.is_empty() => sleepers.add(pid, &scan.cpu_times),
+                Some(Ok(chips)) => found.extend(chips.into_iter().unique().map(|chip| (pid, chip))),
                 Some(Err(error)) if error.kind() == io::ErrorKind::PermissionDenied => {
                     self.blind_spot = Some(OTHER_USERS)
                 }
@@ -130,6 +180,7 @@ impl Census {
                 }
             }
         }
+        found
     }
 }
 

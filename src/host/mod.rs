@@ -13,6 +13,7 @@ pub mod node;
 pub mod pci;
 pub mod process;
 pub mod readiness;
+mod sleepers;
 pub mod tcp_peer;
 pub mod users;
 pub mod watch;

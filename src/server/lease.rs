@@ -232,7 +232,7 @@ impl LeaseService for Service {
             Ok(()) if asked.whole_slice && lease.phase == Phase::Active => {
                 view::in_whole_slice(platform, &machine, lease, now)?
             }
-            Ok(()) => view::held(platform, &machine, lease, Split::LeftToLauncher, position, now),
+            Ok(()) => view::held(platform, &machine, lease, split(asked.per_chip), position, now),
             Err(_) if asked.secret.is_empty() => view::listed(platform, &machine, lease, position, now),
             Err(refusal) => return Err(refusal.into()),
         };

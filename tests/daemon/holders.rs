@@ -201,3 +201,24 @@ async fn a_chip_that_its_driver_calls_owned_counts_as_open() {
     launch.write("root/sys/class/accel/accel1/is_device_owned", "0\n");
     daemon.until_map("....").await;
 }
+
+#[tokio::test]
+async fn on_a_crowded_host_a_process_that_has_slept_through_a_census_is_found_once_it_maps_a_chip() {
+    let crowd = Running::start(
+        shell("for _ in $(seq 250); do cat <&3 & done 3<&0; echo up; wait").stdin(std::process::Stdio::piped()),
+    );
+    crowd.prints("up").await;
+    let launch = Launch::new("").with_board("v4", 4);
+    launch.write("root/dev/accel1", "some bytes to map");
+    let script = "import ctypes, os; print('asleep'); input(); fd = os.open('$DIR/root/dev/accel1', os.O_RDWR)
+ctypes.CDLL(None).mmap(None, ctypes.c_size_t(1), 1, 1, fd, ctypes.c_long(0)); os.close(fd); print('mapped'); input()";
+    let mut sleeper = Running::start(&mut python(&launch.expand(script)));
+    sleeper.prints("asleep").await;
+    let daemon = launch.start().await;
+    sleeper.say("").await;
+    sleeper.prints("mapped").await;
+    let is_named = async || {
+        daemon.inventory().await.chips.iter().flat_map(|chip| &chip.holders).any(|it| it.pid as u32 == sleeper.pid)
+    };
+    eventually("it is named", async || is_named().await.then_some(())).await;
+}

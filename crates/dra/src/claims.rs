@@ -143,7 +143,7 @@ impl Driver {
             granted
                 .ok()
                 .with_context(|| format!("waiting for its chips, as lease {}: {}", lease.id, lease.obstacle))??;
-            let request = v1::GetLeaseRequest { lease_id: lease.id, secret: String::new(), whole_slice };
+            let request = v1::GetLeaseRequest { lease_id: lease.id, whole_slice, ..Default::default() };
             lease = self.tpud.leases().get_lease(request).await?.into_inner().lease.unwrap_or_default();
         }
         ensure!(lease.obstacle.is_empty(), "{}", lease.obstacle);

@@ -150,7 +150,7 @@ pub(super) fn lock_file(report: &mut Report, sysroot: &Path) {
 
 /// For when there is no daemon to ask.
 pub(super) fn holders(report: &mut Report, nodes: &[Vec<Node>]) {
-    let census = host::holders::census(nodes);
+    let census = host::holders::census(nodes, host::holders::Depth::Thorough, &mut Default::default());
     for (index, holder) in
         census.holders.iter().enumerate().flat_map(|(index, all)| all.iter().map(move |it| (index, it)))
     {

@@ -7,6 +7,7 @@ mod nested;
 mod outcome;
 mod rank;
 mod supervise;
+mod torch_adapter;
 mod wait;
 
 use std::{
@@ -18,8 +19,9 @@ use std::{
 };
 
 use tpud_api::v1;
+use tpud_client::Client;
 
-use self::{container::Container, detach::Background, launcher::TorchAdapter, supervise::Outcome, wait::Turn};
+use self::{container::Container, detach::Background, supervise::Outcome, torch_adapter::TorchAdapter, wait::Turn};
 use super::{
     arguments::{self, FOR_EVER, duration},
     environment,
@@ -110,11 +112,11 @@ pub fn run(options: &Options, arguments: Arguments) -> anyhow::Result<ExitCode> 
 
 async fn keep(
     options: &Options,
-    mut arguments: Arguments,
+    arguments: Arguments,
     circumstances: &Circumstances,
     front: &Front,
 ) -> anyhow::Result<ExitStatus> {
-    let held = match wait::for_chips(options, &mut arguments, circumstances, front).await? {
+    let held = match wait::for_chips(options, &arguments, circumstances, front).await? {
         Turn::Granted(held) => *held,
         Turn::Over(status) => return Ok(status),
     };
@@ -149,10 +151,9 @@ impl Arguments {
         v1::HoldRequest { wait, per_chip: self.per_chip, local_job: true, supervised: true, gang, barrier, ..request }
     }
 
-    fn commands(&self, lease: &v1::Lease) -> anyhow::Result<Prepared> {
+    async fn commands(&self, client: &Client, lease: &v1::Lease, secret: String) -> anyhow::Result<Prepared> {
         environment::check(lease)?;
-        let is_tpu_per_chip = self.per_chip && lease.env.contains_key("TPU_PROCESS_BOUNDS");
-        let adapter = is_tpu_per_chip.then(TorchAdapter::write).transpose()?;
+        let adapter = TorchAdapter::prepare(client, self, lease, secret).await?;
         let container = Container::prepare(&self.command, lease, self.cdi.as_deref())?;
         let words = container.as_ref().map_or(&self.command, |container| &container.command);
         let command = |(task, rank): (usize, &v1::Rank)| {
@@ -160,7 +161,7 @@ impl Arguments {
             environment::of(lease, Some(rank))?.apply(command.args(&words[1..]));
             // It would be another lease's.
             command.env_remove("TPUD_SECRET");
-            adapter.iter().for_each(|adapter| adapter.apply(&mut command, lease));
+            adapter.iter().for_each(|adapter| adapter.apply(&mut command));
             container.iter().for_each(|container| container.apply(&mut command));
             if task > 0 {
                 command.stdin(Stdio::null());

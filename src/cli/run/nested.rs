@@ -16,9 +16,7 @@ pub async fn check(client: &Client, request: &v1::HoldRequest) -> anyhow::Result
     else {
         return Ok(());
     };
-    let Ok(reply) =
-        client.leases().get_lease(v1::GetLeaseRequest { lease_id, secret: String::new(), whole_slice: false }).await
-    else {
+    let Ok(reply) = client.leases().get_lease(v1::GetLeaseRequest { lease_id, ..Default::default() }).await else {
         return Ok(());
     };
     // With another fence it is a lease of another daemon's.

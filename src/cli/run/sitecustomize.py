@@ -1,6 +1,6 @@
-"""Python runs this as it starts under `tpud run --per-chip`, which has already started a process for each chip.
+"""Python runs this as it starts in a job that has part of a host, or that `tpud run --per-chip` has started.
 
-torch_xla's launchers would each start them all again, or else leave them to train apart. Nothing else is changed.
+torch_xla's launchers count a host's chips from 0, and always start processes of their own. Nothing else is changed.
 """
 
 from __future__ import annotations
@@ -15,10 +15,31 @@ from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from typing import Any
 
+_PROCESSES = os.path.join(os.path.dirname(__file__), "processes.json")
+
 
 def _adapt(torch_xla: Any) -> None:
     pjrt = importlib.import_module("torch_xla._internal.pjrt")
+    if os.path.exists(_PROCESSES):
+        _divide_the_lease(pjrt)
+    else:
+        _start_no_processes(torch_xla, pjrt)
 
+
+def _divide_the_lease(pjrt: Any) -> None:
+    with open(_PROCESSES) as file:
+        processes = importlib.import_module("json").load(file)
+
+    def configure_topology(local_rank: int, *_: Any, **__: Any) -> None:
+        for name in processes["unset"]:
+            os.environ.pop(name, None)
+        os.environ.update({**processes["shared"], **processes["ranks"][local_rank]})
+
+    pjrt.tpu.num_local_processes = lambda: len(processes["ranks"])
+    pjrt.tpu.configure_topology = configure_topology
+
+
+def _start_no_processes(torch_xla: Any, pjrt: Any) -> None:
     def run_here(function: Callable[..., Any], *args: Any, start_method: str = "spawn", **kwargs: Any) -> Any:
         rank, count = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
         work = functools.partial(function, *args, **kwargs)

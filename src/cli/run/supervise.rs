@@ -31,7 +31,7 @@ pub struct Outcome {
 
 pub async fn run_job(held: Held, arguments: &Arguments, front: &Front) -> anyhow::Result<Outcome> {
     let Held { client, mut guard, lease, mut progress, beacon } = held;
-    let Prepared { commands, container, _adapter } = match arguments.commands(&lease) {
+    let Prepared { commands, container, _adapter } = match arguments.commands(&client, &lease, guard.secret()).await {
         Ok(prepared) => prepared,
         Err(error) => {
             progress::let_go(guard.finish(JobEnd { is_gone: true, failure: Some("it could not start".to_owned()) }))
@@ -243,7 +243,7 @@ fn is_by_force(status: &Status) -> bool {
 }
 
 async fn revoked_by_force(client: &Client, lease_id: &str) {
-    let request = v1::GetLeaseRequest { lease_id: lease_id.to_owned(), secret: String::new(), whole_slice: false };
+    let request = v1::GetLeaseRequest { lease_id: lease_id.to_owned(), ..Default::default() };
     loop {
         sleep(ASK_EVERY).await;
         match client.leases().get_lease(request.clone()).await.map(|reply| reply.into_inner().lease?.ending) {

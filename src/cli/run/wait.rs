@@ -42,7 +42,7 @@ pub enum Turn {
 
 pub async fn for_chips(
     options: &Options,
-    arguments: &mut Arguments,
+    arguments: &Arguments,
     circumstances: &Circumstances,
     front: &Front,
 ) -> anyhow::Result<Turn> {
@@ -60,10 +60,9 @@ pub async fn for_chips(
         let patience = if circumstances.first_lease.is_some() { Duration::MAX } else { Duration::ZERO };
         let check = async |client: &Client| {
             nested::check(client, &arguments.hold_request()).await?;
-            Ok((client.clone(), launcher::must_run_per_chip(client, arguments).await?))
+            launcher::check(client, arguments).await.map(|()| client.clone())
         };
-        let (client, per_chip) = options.through_outages(patience, check).await?;
-        arguments.per_chip = per_chip;
+        let client = options.through_outages(patience, check).await?;
         let beacon = if arguments.gang.is_some() { rank::light_beacon(&client).await } else { None };
         anyhow::Ok((client, beacon))
     };

@@ -10,6 +10,7 @@ mod chip;
 use std::{future::pending, io, path::Path, sync::Arc, time::Duration};
 
 use nix::sys::inotify::{AddWatchFlags as Mask, InitFlags, Inotify};
+use parking_lot::Mutex;
 use tokio::{
     sync::mpsc,
     time::{Instant, sleep_until, timeout_at},
@@ -18,7 +19,7 @@ use tpud_core::{lease::Observation, topology::Shape};
 
 use self::chip::{Answer, Certainty, Chip, Trial};
 use super::{
-    holders::{self, Census},
+    holders::{self, Census, Depth},
     node::Node,
     readiness::Readiness,
 };
@@ -57,6 +58,8 @@ pub struct ChipWatch {
     look_at_the_bus: LookAtTheBus,
     hints: Option<(Readiness, Inotify)>,
     census_taker: Worker,
+    /// Only that thread locks it.
+    census_memory: Arc<Mutex<holders::Memory>>,
     census_began: Option<Instant>,
     report: mpsc::UnboundedSender<Finding>,
     findings: mpsc::UnboundedReceiver<Finding>,
@@ -80,6 +83,7 @@ impl ChipWatch {
             look_at_the_bus,
             hints: hints.inspect_err(|error| tracing::warn!(%error, "no inotify; chips will be polled")).ok(),
             census_taker: Worker::new("tpud-census"),
+            census_memory: Arc::default(),
             census_began: None,
             report,
             findings,
@@ -278,8 +282,10 @@ impl ChipWatch {
         let nodes =
             |chip: &Chip| chip.nodes.iter().filter(|_| !chip.is_known_closed()).map(|it| it.node.clone()).collect();
         let (chips, report): (Vec<_>, _) = (self.chips.iter().map(nodes).collect(), self.report.clone());
-        self.is_awaited = false;
-        if let Err(error) = self.census_taker.run(move || report.send(Finding::Census(holders::census(&chips)))) {
+        let depth = if std::mem::take(&mut self.is_awaited) { Depth::Quick } else { Depth::Thorough };
+        let memory = self.census_memory.clone();
+        let take = move || report.send(Finding::Census(holders::census(&chips, depth, &mut memory.lock())));
+        if let Err(error) = self.census_taker.run(take) {
             tracing::warn!(%error, "cannot look for the chips' holders");
             self.rest_until = Instant::now() + LONGEST_PAUSE;
             return;

@@ -7,6 +7,7 @@ import multiprocessing
 import multiprocessing.util
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -92,5 +93,23 @@ def _lease() -> _native.Backend:
     os.environ[_HOLDER] = str(os.getpid())
     if multiprocessing.parent_process() is not None:
         multiprocessing.util.Finalize(None, _native.exit_now, exitpriority=-100)
+    _release_before_exec(_native.exit_now)
     _notices.follow(lease)
     return lease
+
+
+def _release_before_exec(release: Callable[[], None]) -> None:
+    """An exec runs no exit handler, so over TCP the lease would linger, and hold up the program that takes over."""
+
+    def releasing(execute: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(execute)
+        def execute_after_release(path: Any, *args: Any, **kwargs: Any) -> Any:
+            # One that fails leaves this program running.
+            if isinstance(path, int) or (os.path.isfile(path) and os.access(path, os.X_OK)):
+                release()
+            return execute(path, *args, **kwargs)
+
+        return execute_after_release
+
+    # The other forms of exec call these two.
+    vars(os).update(execv=releasing(os.execv), execve=releasing(os.execve))
