@@ -108,7 +108,7 @@ impl From<Demand> for v1::CheckFitRequest {
     }
 }
 
-/// What `acquire` and `run` both ask for.
+// What `acquire` and `run` both ask for. clap would take a doc comment for their description.
 #[derive(Clone, clap::Args)]
 pub struct Request {
     #[command(flatten)]
