@@ -47,8 +47,8 @@ class Scheduler:
     async def take_stock(self, daemon: tpud.aio.Client) -> int:
         """Takes up this daemon's leases, whichever run of the scheduler took them, and returns how many there are."""
         # In this order, so that a lease which ends meanwhile is in one list or the other.
-        leases = await daemon.leases(labels=OURS)
-        for past in await daemon.history(labels=OURS, limit=len(self.jobs)):
+        leases = [it for it in await daemon.leases(labels=OURS) if it.until_released and it.name in self.jobs]
+        for past in await daemon.history(labels=OURS, limit=100_000):
             self.unplaced.pop(past.name, None)
         for lease in leases:
             self.unplaced.pop(lease.name, None)
@@ -66,6 +66,11 @@ class Scheduler:
                 await daemon.reserve(self.jobs[name]["chips"], name=name, labels=OURS, until_released=True)
             except tpud.NoRoom:
                 continue
+            except tpud.InvalidRequest as error:
+                print(f"{name} cannot run: {error}", flush=True)
+                del self.unplaced[name]
+                self.changed.set()
+                return
             print(f"{name} goes to {daemon.address}", flush=True)
             return
 

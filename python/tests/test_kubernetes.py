@@ -147,6 +147,16 @@ def test_a_lease_whose_claim_has_gone_is_released_without_the_kubelet(cluster):
     cluster.start_kubelet()
 
 
+def test_a_running_pod_gets_back_a_lease_that_has_been_lost(cluster):
+    cluster.apply(pod("robbed", "two-chips"))
+    chips, variables = seen_by(cluster, "robbed")
+    cluster.kill("driver")
+    cluster.as_admin("release", variables["TPUD_LEASE"])
+    cluster.start_driver()
+    [lease] = eventually(cluster.leases)
+    assert sorted(chip["index"] for chip in lease["chips"]) == chips
+
+
 def test_a_claim_for_the_whole_host_can_have_the_slices_environment(cluster):
     whole = manifest("example-pods.yaml")[3]
     whole["spec"]["spec"]["devices"]["requests"][0]["exactly"]["count"] = 8

@@ -123,3 +123,10 @@ def test_a_requeued_job_gets_a_new_lease_and_one_that_ends_while_the_daemon_is_a
     node.run("scancel", job)
     eventually(lambda: not node.run("squeue", "--noheader"))
     node.serve()
+
+
+def test_a_step_has_all_of_its_jobs_chips_or_none(node):
+    script = "srun --gres=none sh -c 'echo none:$TPU_VISIBLE_CHIPS'; srun --gres=gpu:tpu:1 echo started"
+    node.run("sbatch", "--gres=gpu:tpu:2", "--output=steps", "--wrap", f"{script}; echo done")
+    printed = eventually(lambda: "done" in (text := node.attempt("cat", "steps").stdout) and text)
+    assert "none:\n" in printed and "none can have just 1" in printed and "started" not in printed

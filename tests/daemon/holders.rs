@@ -204,9 +204,8 @@ async fn a_chip_that_its_driver_calls_owned_counts_as_open() {
 
 #[tokio::test]
 async fn on_a_crowded_host_a_process_that_has_slept_through_a_census_is_found_once_it_maps_a_chip() {
-    let crowd = Running::start(
-        shell("for _ in $(seq 250); do cat <&3 & done 3<&0; echo up; wait").stdin(Stdio::piped()),
-    );
+    let crowd =
+        Running::start(shell("for _ in $(seq 250); do cat <&3 & done 3<&0; echo up; wait").stdin(Stdio::piped()));
     crowd.prints("up").await;
     let launch = Launch::new("").with_board("v4", 4);
     launch.write("root/dev/accel1", "some bytes to map");

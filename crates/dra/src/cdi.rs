@@ -5,7 +5,10 @@ use std::{fs, io::Write, path::PathBuf};
 use anyhow::{Context, ensure};
 use tpud_client::{ContainerEdits, api::v1};
 
-use crate::Driver;
+use crate::{Driver, kubelet::dra::Claim};
+
+/// "NAMESPACE/NAME/UID".
+const CLAIM_VARIABLE: &str = "TPUD_CLAIM";
 
 impl Driver {
     fn cdi_path(&self, claim_uid: &str) -> anyhow::Result<PathBuf> {
@@ -14,8 +17,9 @@ impl Driver {
     }
 
     /// Returns the device's id. Runtimes remember what they have read, so each grant's has a name of its own.
-    pub fn write_cdi(&self, claim_uid: &str, lease: &v1::Lease) -> anyhow::Result<String> {
-        let mut variables = lease.env.clone();
+    pub fn write_cdi(&self, claim: &Claim, lease: &v1::Lease) -> anyhow::Result<String> {
+        let (claim_uid, mut variables) = (&claim.uid, lease.env.clone());
+        variables.insert(CLAIM_VARIABLE.to_owned(), format!("{}/{}/{claim_uid}", claim.namespace, claim.name));
         variables
             .extend([("TPUD_LEASE".to_owned(), lease.id.clone()), ("TPUD_FENCE".to_owned(), lease.fence.to_string())]);
         // A simulator has no nodes to withhold, so there the variables must say which chips.
@@ -31,6 +35,24 @@ impl Driver {
         };
         write().with_context(|| format!("cannot write {}", path.display()))?;
         Ok(format!("{kind}={name}"))
+    }
+
+    /// The claims that have a file, and so have been prepared and not unprepared.
+    pub fn prepared_claims(&self) -> Vec<Claim> {
+        let claim_in = |path: PathBuf| {
+            let specification: serde_json::Value = serde_json::from_slice(&fs::read(&path).ok()?).ok()?;
+            let mut variables = specification.pointer("/devices/0/containerEdits/env")?.as_array()?.iter();
+            let named = variables.find_map(|it| it.as_str()?.strip_prefix(CLAIM_VARIABLE)?.strip_prefix('='))?;
+            let [namespace, name, uid] =
+                <[_; 3]>::try_from(named.split('/').map(str::to_owned).collect::<Vec<_>>()).ok()?;
+            (self.cdi_path(&uid).ok()? == path).then_some(Claim { namespace, uid, name })
+        };
+        fs::read_dir(&self.settings.cdi_dir)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(|file| claim_in(file.path()))
+            .collect()
     }
 
     pub fn remove_cdi(&self, claim_uid: &str) -> anyhow::Result<()> {

@@ -80,6 +80,10 @@ impl Driver {
             results.iter().all(|it| it.admin_access != Some(true)),
             "a chip opens in one process only, so adminAccess cannot be given"
         );
+        ensure!(
+            results.iter().all(|it| it.request == results[0].request),
+            "a claim's chips are opened together, so it can have only one request for them; give each container its own claim"
+        );
         let chip_id = |name: &str| {
             let chip = host.chips.iter().find(|chip| devices::name_of(chip.index()) == name);
             chip.map(v1::Chip::id).with_context(|| format!("this node has no {name}"))
@@ -101,7 +105,7 @@ impl Driver {
             bail!("the claim's lease has ended ({}); delete the pod to free its chips", revoked.message);
         }
         let lease = self.lease_for(claim, sorted(&chip_ids), whole_slice).await?;
-        let cdi_device = self.write_cdi(&claim.uid, &lease)?;
+        let cdi_device = self.write_cdi(claim, &lease)?;
         let devices = results.into_iter().map(|result| dra::Device {
             // The kubelet knows a request, and not which of its alternatives was met.
             request_names: result.request.split('/').take(1).map(str::to_owned).collect(),
@@ -167,25 +171,41 @@ impl Driver {
         }
     }
 
-    /// The kubelet may never say that a claim has gone, as when it has lost its own state.
+    /// The kubelet may never say that a claim has gone, as when it has lost its own state; and so may the daemon.
     pub async fn keep_collecting(&self) -> Infallible {
         loop {
             if let Err(error) = self.collect().await {
-                tracing::warn!(why = explain(&error), "cannot look for leases whose claims have gone");
+                tracing::warn!(why = explain(&error), "cannot bring the leases into line with the claims");
             }
             sleep(COLLECT_EVERY).await;
         }
     }
 
     async fn collect(&self) -> anyhow::Result<()> {
-        for lease in self.leases(None).await? {
+        let leases = self.leases(None).await?;
+        for lease in &leases {
             let label = |key| lease.labels.get(key).cloned().unwrap_or_default();
             let namespace = lease.owner.trim_start_matches(OWNER_PREFIX).to_owned();
             let claim = dra::Claim { namespace, uid: label(UID_LABEL), name: label(CLAIM_LABEL) };
             if self.allocation(&claim).await?.is_none() {
                 tracing::info!(lease = lease.id, claim.namespace, claim.name, "releasing a lease whose claim has gone");
                 self.remove_cdi(&claim.uid)?;
-                self.release(&lease).await?;
+                self.release(lease).await?;
+            }
+        }
+        // The files are read second, since a claim that is unprepared loses its file first.
+        for claim in self.prepared_claims() {
+            if leases.iter().any(|lease| lease.labels.get(UID_LABEL) == Some(&claim.uid)) {
+                continue;
+            } else if self.allocation(&claim).await?.is_some() {
+                tracing::warn!(
+                    claim.namespace,
+                    claim.name,
+                    "a claim that is prepared has no lease, so it is taken again"
+                );
+                self.prepare(&claim).await?;
+            } else {
+                self.remove_cdi(&claim.uid)?;
             }
         }
         Ok(())

@@ -12,8 +12,8 @@ use crate::host::jobs::KEEPER_VARIABLE;
 /// Refuses to wait for chips that come free only when this job, and so this command, has ended.
 pub async fn check(client: &Client, request: &v1::HoldRequest) -> anyhow::Result<()> {
     let may_wait = request.wait.is_some() && request.gang.is_empty() && !request.guest;
-    let Some(lease_id) = env::var("TPUD_LEASE").ok().filter(|_| may_wait && env::var_os(KEEPER_VARIABLE).is_some())
-    else {
+    let is_in_a_job = [KEEPER_VARIABLE, "SLURM_JOB_ID"].iter().any(|name| env::var_os(name).is_some());
+    let Some(lease_id) = env::var("TPUD_LEASE").ok().filter(|_| may_wait && is_in_a_job) else {
         return Ok(());
     };
     let Ok(reply) = client.leases().get_lease(v1::GetLeaseRequest { lease_id, ..Default::default() }).await else {

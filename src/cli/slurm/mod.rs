@@ -13,7 +13,6 @@ use anyhow::{Context, bail, ensure};
 use tonic::{Code, Status};
 use tpud_api::v1;
 use tpud_client::Client;
-use tpud_core::lease::RESTART_GRACE;
 
 use super::{
     arguments::{FOR_EVER, duration},
@@ -29,6 +28,8 @@ const JOB_LABEL: &str = "slurm.job";
 const NODE_LABEL: &str = "slurm.node";
 const RUN_LABEL: &str = "slurm.restarts";
 const BOOT_LABEL: &str = "slurm.boot";
+/// `srun` gives up on a node after twice `MessageTimeout`, which is 20 s by default.
+const PROLOG_PATIENCE: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -127,7 +128,7 @@ async fn prolog(options: &Options) -> anyhow::Result<()> {
         }
         Ok(client.leases().acquire(request.clone()).await.map(drop)?)
     };
-    options.through_outages(RESTART_GRACE, ask).await
+    options.through_outages(PROLOG_PATIENCE, ask).await
 }
 
 fn epilog(options: &Options) -> anyhow::Result<()> {

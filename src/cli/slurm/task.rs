@@ -2,7 +2,7 @@
 
 use std::{env, io, process::ExitCode};
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 use itertools::Itertools;
 use tpud_api::v1;
 use tpud_client::Client;
@@ -11,7 +11,7 @@ use tpud_core::{lease::RESTART_GRACE, text};
 use super::{labels_of_job, leases, run_of};
 use crate::{
     cli::{environment, output, session::Options},
-    host::environment::Changes,
+    host::environment::{Changes, describing_variables, is_under_a_lease},
 };
 
 fn count(name: &str) -> i32 {
@@ -31,10 +31,20 @@ pub async fn run(options: &Options) -> anyhow::Result<ExitCode> {
 }
 
 async fn prepare(options: &Options) -> anyhow::Result<()> {
-    if count("SLURM_GPUS_ON_NODE") == 0 {
-        return Ok(());
+    let counted = count("SLURM_GPUS_ON_NODE");
+    if counted == 0 {
+        // It may have been submitted from a job that has chips.
+        let inherited = describing_variables()
+            .chain(["TPUD_LEASE", "TPUD_FENCE"].map(str::to_owned))
+            .filter(|_| is_under_a_lease());
+        return Ok(output::print(&inherited.map(|name| format!("unset {name}")).join("\n"))?);
     }
     let lease = options.through_outages(RESTART_GRACE, granted_lease).await?;
+    ensure!(
+        lease.chips.len() == counted as usize,
+        "the steps and tasks of a job share all its {} chips on a node, so none can have just {counted}; submit separate jobs",
+        lease.chips.len()
+    );
     let Changes { unset, set } = environment::of(&lease, lease.ranks.first())?;
     // Slurm takes the rest of a line as the value, quotes and all.
     let exports = set.iter().map(|(name, value)| format!("export {name}={}", text::printable(value)));
@@ -49,7 +59,9 @@ async fn granted_lease(client: &Client) -> anyhow::Result<v1::Lease> {
             .inventory()
             .check_fit(v1::CheckFitRequest { chips: Some(count("SLURM_GPUS_ON_NODE")), ..Default::default() })
             .await?;
-        bail!("this job has no lease; tpud was away when it started, or `tpud slurm-hook` is not the node's Prolog");
+        bail!(
+            "this job has no lease; an admin has released it, tpud was away when the job started, or `tpud slurm-hook` is not the node's Prolog"
+        );
     };
     let mut request = v1::GetLeaseRequest { lease_id: lease.id.clone(), ..Default::default() };
     if lease.fence == 0 {

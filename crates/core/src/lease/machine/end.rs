@@ -19,9 +19,11 @@ const DRAIN_PATIENCE: Duration = Duration::from_secs(30);
 const KILL_PATIENCE: Duration = Duration::from_secs(1);
 const REMEMBERED_ENDINGS: usize = 1024;
 
-/// A driver process is waited for even after that, since the daemon is sure to end it.
+/// A driver process is waited for even after that, since the daemon is sure to end it. So is a scheduler, whose job the
+/// daemon cannot end at all.
 fn is_being_killed(lease: &Lease) -> bool {
-    lease.is_in_use() && !lease.request.hosted && lease.ending().is_some_and(|ending| ending.forced)
+    let is_waited_for = lease.request.hosted || lease.request.scope == Scope::UntilReleased;
+    lease.is_in_use() && !is_waited_for && lease.ending().is_some_and(|ending| ending.forced)
 }
 
 pub(super) fn patience_with(draining: &Lease) -> Duration {

@@ -102,7 +102,7 @@ impl Auditor {
                 });
             }
             (Event::RevokeByForce { id, .. }, _) => {
-                self.occupied.retain(|other, lease| other != id || lease.request.hosted)
+                self.occupied.retain(|other, lease| other != id || lease.request.hosted || is_a_schedulers(lease))
             }
             (Event::Resumed, _) => self.excuse_everyone(now),
             _ => {}

@@ -117,6 +117,7 @@ fn a_schedulers_lease_knows_no_limit_and_drains_until_it_is_released() {
     bench.pass(WEEK);
     assert!(bench.is_active(id) && bench.noticed().is_empty());
     bench.send(Event::Revoke { id, message: "why".into(), grace: Some(Duration::ZERO) });
+    bench.send(Event::RevokeByForce { id, message: "why".into() });
     bench.pass(WEEK);
     assert_eq!(bench.machine.chip_state(0), ChipState::Draining);
     bench.send(Event::release(id));
