@@ -399,6 +399,7 @@ class Lease(google.protobuf.message.Message):
     LOAD_FIELD_NUMBER: builtins.int
     UNTIL_RELEASED_FIELD_NUMBER: builtins.int
     OVERSTAYED_FIELD_NUMBER: builtins.int
+    NOTICE_PERIOD_FIELD_NUMBER: builtins.int
     id: builtins.str
     fence: builtins.int
     """Greater than that of every earlier grant. Let outside resources refuse a lower one than they have seen."""
@@ -485,6 +486,10 @@ class Lease(google.protobuf.message.Message):
     def overstayed(self) -> google.protobuf.duration_pb2.Duration:
         """While it drains: for how long it has kept chips since it ended. Its owner is charged for that."""
 
+    @property
+    def notice_period(self) -> google.protobuf.duration_pb2.Duration:
+        """For its holder: how long a notice of preemption or of its time limit gives it."""
+
     def __init__(
         self,
         *,
@@ -520,9 +525,10 @@ class Lease(google.protobuf.message.Message):
         load: global___Load | None = ...,
         until_released: builtins.bool = ...,
         overstayed: google.protobuf.duration_pb2.Duration | None = ...,
+        notice_period: google.protobuf.duration_pb2.Duration | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ending", b"ending", "expected_wait", b"expected_wait", "expires_in", b"expires_in", "linger", b"linger", "load", b"load", "notice", b"notice", "overstayed", b"overstayed", "since", b"since", "time_left", b"time_left", "time_limit", b"time_limit", "ttl", b"ttl"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chips", b"chips", "demand", b"demand", "ending", b"ending", "env", b"env", "expected_wait", b"expected_wait", "expires_in", b"expires_in", "fence", b"fence", "gang", b"gang", "hosted", b"hosted", "id", b"id", "labels", b"labels", "linger", b"linger", "load", b"load", "members", b"members", "name", b"name", "notice", b"notice", "obstacle", b"obstacle", "overstayed", b"overstayed", "owner", b"owner", "preemptible", b"preemptible", "priority", b"priority", "queue_position", b"queue_position", "ranks", b"ranks", "simulated", b"simulated", "since", b"since", "state", b"state", "stray_chips", b"stray_chips", "time_left", b"time_left", "time_limit", b"time_limit", "ttl", b"ttl", "unset_env", b"unset_env", "until_released", b"until_released"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["ending", b"ending", "expected_wait", b"expected_wait", "expires_in", b"expires_in", "linger", b"linger", "load", b"load", "notice", b"notice", "notice_period", b"notice_period", "overstayed", b"overstayed", "since", b"since", "time_left", b"time_left", "time_limit", b"time_limit", "ttl", b"ttl"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chips", b"chips", "demand", b"demand", "ending", b"ending", "env", b"env", "expected_wait", b"expected_wait", "expires_in", b"expires_in", "fence", b"fence", "gang", b"gang", "hosted", b"hosted", "id", b"id", "labels", b"labels", "linger", b"linger", "load", b"load", "members", b"members", "name", b"name", "notice", b"notice", "notice_period", b"notice_period", "obstacle", b"obstacle", "overstayed", b"overstayed", "owner", b"owner", "preemptible", b"preemptible", "priority", b"priority", "queue_position", b"queue_position", "ranks", b"ranks", "simulated", b"simulated", "since", b"since", "state", b"state", "stray_chips", b"stray_chips", "time_left", b"time_left", "time_limit", b"time_limit", "ttl", b"ttl", "unset_env", b"unset_env", "until_released", b"until_released"]) -> None: ...
 
 global___Lease = Lease
 
@@ -1006,20 +1012,24 @@ class GetLeaseRequest(google.protobuf.message.Message):
     LEASE_ID_FIELD_NUMBER: builtins.int
     SECRET_FIELD_NUMBER: builtins.int
     WHOLE_SLICE_FIELD_NUMBER: builtins.int
+    PER_CHIP_FIELD_NUMBER: builtins.int
     lease_id: builtins.str
     secret: builtins.str
     whole_slice: builtins.bool
     """For a lease of one whole host: give the `env` of that host's part in a job on the whole slice, whose other hosts have
     leases of their own.
     """
+    per_chip: builtins.bool
+    """Give `ranks` as for `per_chip` in Acquire."""
     def __init__(
         self,
         *,
         lease_id: builtins.str = ...,
         secret: builtins.str = ...,
         whole_slice: builtins.bool = ...,
+        per_chip: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["lease_id", b"lease_id", "secret", b"secret", "whole_slice", b"whole_slice"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["lease_id", b"lease_id", "per_chip", b"per_chip", "secret", b"secret", "whole_slice", b"whole_slice"]) -> None: ...
 
 global___GetLeaseRequest = GetLeaseRequest
 
