@@ -48,7 +48,7 @@ struct Cli {
     options: Options,
 }
 
-// Each command is described only if it is asked for, which saves a waiting job a third of its memory.
+// Each command is described only if it is asked for, which saves memory in every waiting job.
 #[derive(Subcommand)]
 #[command(defer = true)]
 enum Command {

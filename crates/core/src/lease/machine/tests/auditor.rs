@@ -159,10 +159,15 @@ impl Auditor {
         let (waiter, is_there) =
             (after.lease(*id).unwrap(), |it: &Lease| it.chips.iter().any(|chip| place.contains(chip)));
         let was_idle_for_it = lease.chips.iter().any(|chip| place.contains(chip) && before.free().contains(*chip));
+        // Its owner's more urgent job takes its place in line, which leaves it behind others for that one step.
+        let was_displaced = waiter.turn.is_none()
+            && after.holders().any(|it| {
+                before.lease(it.id).ok().is_none_or(|earlier| earlier.is_waiting())
+                    && it.request.owner == waiter.request.owner
+                    && it.request.priority > waiter.request.priority
+            });
         let may_go_first = lease.request.priority.overall > waiter.request.priority.overall
-            || (waiter.turn.is_none()
-                && lease.request.owner == waiter.request.owner
-                && lease.request.priority > waiter.request.priority)
+            || was_displaced
             || before.plan.claims.contains_key(&lease.id)
             || before.lease(lease.id).is_ok_and(|it| {
                 [before, after].iter().any(|at| at.ledger.queue().key(it) < at.ledger.queue().key(waiter))
