@@ -166,8 +166,14 @@ impl Auditor {
                     && it.request.owner == waiter.request.owner
                     && it.request.priority > waiter.request.priority
             });
+        // A waiter that has just moved ahead of it has the earmark instead, until that one finds a claim.
+        let was_overtaken = after.plan.claims.keys().filter_map(|id| before.lease(*id).ok()).any(|it| {
+            let is_ahead = |at: &Machine| at.ledger.queue().key(it) < at.ledger.queue().key(waiter);
+            is_ahead(after) && !is_ahead(before)
+        });
         let may_go_first = lease.request.priority.overall > waiter.request.priority.overall
             || was_displaced
+            || was_overtaken
             || before.plan.claims.contains_key(&lease.id)
             || before.lease(lease.id).is_ok_and(|it| {
                 [before, after].iter().any(|at| at.ledger.queue().key(it) < at.ledger.queue().key(waiter))
