@@ -167,9 +167,9 @@ impl Auditor {
                     && it.request.priority > waiter.request.priority
             });
         // A waiter that has just moved ahead of it has the earmark instead, until that one finds a claim.
-        let was_overtaken = after.plan.claims.keys().filter_map(|id| before.lease(*id).ok()).any(|it| {
+        let was_overtaken = after.plan.claims.keys().filter_map(|id| after.lease(*id).ok()).any(|it| {
             let is_ahead = |at: &Machine| at.ledger.queue().key(it) < at.ledger.queue().key(waiter);
-            is_ahead(after) && !is_ahead(before)
+            is_ahead(after) && (before.lease(it.id).is_err() || !is_ahead(before))
         });
         let may_go_first = lease.request.priority.overall > waiter.request.priority.overall
             || was_displaced
