@@ -166,8 +166,8 @@ impl Auditor {
                     && it.request.owner == waiter.request.owner
                     && it.request.priority > waiter.request.priority
             });
-        // A waiter that has just moved ahead of it has the earmark instead, until that one finds a claim.
-        let was_overtaken = after.plan.claims.keys().filter_map(|id| after.lease(*id).ok()).any(|it| {
+        // A waiter that has just moved ahead of it has the earmark instead, until that one finds a claim or meets its cap.
+        let was_overtaken = after.waiters().any(|it| {
             let is_ahead = |at: &Machine| at.ledger.queue().key(it) < at.ledger.queue().key(waiter);
             is_ahead(after) && (before.lease(it.id).is_err() || !is_ahead(before))
         });
