@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{World, host::CHIPS, *};
-use crate::lease::{Cause, Gang, JobReport, Lease, Phase, Rank, Seat};
+use crate::lease::{Cause, Gang, JobReport, Lease, Phase, Rank, RankState, Seat};
 
 /// One `tpud run`, or a holder of a hosted lease.
 pub struct Client {
@@ -229,6 +229,10 @@ impl World {
         self.tally.insert(format!("{cause:?}").split('(').next().unwrap().to_owned());
         let Some(gang) = lease.request.gang.as_ref().filter(|_| lease.fence > 0) else { return };
         let launch = self.launches.get_mut(&gang.launch.parse().unwrap()).unwrap();
+        // A keeper signs with its lease's secret, so one that never heard of its lease is out of reach.
+        let is_untold = |rank: &Rank| self.clients.get(&rank.job.pid).is_some_and(|client| client.lease.is_none());
+        launch.is_harmed |=
+            cause == Cause::HostLost && lease.ranks.values().any(|it| it.state == RankState::Lost && is_untold(it));
         match cause {
             Cause::Released => assert_eq!(launch.succeeded_on.len() * CHIPS, lease.chips.len(), "it counts as done"),
             Cause::Idle => launch.is_harmed |= SimulatedHost::is_idle(lease),
