@@ -242,10 +242,13 @@ impl Step<'_> {
         let kept = (pass.earlier_earmark.clone())
             .filter(|(id, place)| *id == waiter.id && pass.attainable.contains_all(place))
             .map(|(_, place)| place);
-        let Some(place) = kept.or_else(|| self.machine.cheapest(&waiter.request.demand, &pass.attainable, |_| 1))
-        else {
-            return;
+        // Chips idle while they are gathered from smaller leases, and beside a job that splits a larger one's place.
+        let demand = &waiter.request.demand;
+        let misfit = |holder: &Lease| {
+            let (wanted, held) = (demand.chip_count(), holder.chips.len());
+            (wanted.max(held) / wanted.min(held)) as u64
         };
+        let Some(place) = kept.or_else(|| self.machine.cheapest(demand, &pass.attainable, misfit)) else { return };
         pass.offer.set_all(&place, false);
         // A preemptible waiter cannot shield a preemptible lease: it would only be preempted in its turn.
         if !waiter.request.preemptible {

@@ -1,4 +1,4 @@
-//! Seeded days in a lab, played on the queue by arrival and on the fair one.
+//! Seeded days in a lab, played on the machine and on a model of release 0.1.0's queue.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,7 +6,7 @@ use fastrand::Rng;
 use itertools::Itertools;
 
 use super::{bench::Bench, *};
-use crate::lease::{Effect, Outbox};
+use crate::lease::{Effect, Outbox, Place};
 
 struct Job {
     arrives: Duration,
@@ -46,11 +46,54 @@ impl Outcome {
         self.used_chip_seconds / self.offered_chip_seconds
     }
 
+    fn note_start(&mut self, job: &Job, waited: Duration) {
+        self.light_waits.extend((job.owner != "sweep").then_some(waited));
+        self.used_chip_seconds += job.chips as f64 * job.runs_for.as_secs_f64();
+    }
+
+    /// By arrival, with backfill. The first job that does not fit keeps the place with most free chips until it starts.
+    fn play_as_released(&mut self, jobs: &[Job]) {
+        let machine = Bench::new("v6e-8", None).machine;
+        let (grid, whole_host, mut free) = (machine.grid(), machine.free(), machine.free());
+        let (mut queue, mut ends) = ((0..jobs.len()).collect_vec(), BTreeSet::<(Duration, usize, Place)>::new());
+        let (mut now, mut arrived, mut earmark) = (Duration::ZERO, 0, None::<(usize, Place)>);
+        while let Some(next) =
+            jobs.get(arrived).map(|job| job.arrives).into_iter().chain(ends.first().map(|end| end.0)).min()
+        {
+            now = next;
+            match jobs.get(arrived) {
+                Some(job) if job.arrives == now => arrived += 1,
+                _ => free.set_all(&ends.pop_first().unwrap().2, true),
+            }
+            let (mut offer, earlier) = (free.clone(), earmark.take());
+            queue.retain(|&number| {
+                let job = &jobs[number];
+                let demand = Demand::Any { size: Size::Count(job.chips), host: None };
+                if number >= arrived {
+                    return true;
+                }
+                let Some(place) = grid.place(&demand, &offer) else {
+                    let fullest =
+                        || (number, grid.cheapest(&demand, &whole_host, |it| (!free.contains(it)).into()).unwrap());
+                    let kept = || earlier.clone().filter(|(waiter, _)| *waiter == number);
+                    offer.set_all(&earmark.get_or_insert_with(|| kept().unwrap_or_else(fullest)).1, false);
+                    return true;
+                };
+                offer.set_all(&place, false);
+                free.set_all(&place, false);
+                ends.insert((now + job.runs_for, number, place));
+                self.note_start(job, now - job.arrives);
+                false
+            });
+        }
+        self.offered_chip_seconds += 8.0 * now.as_secs_f64();
+    }
+
     /// With `gives_limits`, each job asks for half as much time again as it needs.
-    fn play(&mut self, jobs: &[Job], half_life: Option<Duration>, gives_limits: bool) {
+    fn play(&mut self, jobs: &[Job], gives_limits: bool) {
         let mut bench = Bench::new("v6e-8", None);
         let policy = &mut bench.machine.policy;
-        (policy.half_life, policy.waiters, policy.leases_per_user) = (half_life, jobs.len(), jobs.len());
+        (policy.half_life, policy.waiters, policy.leases_per_user) = (Some(WEEK), jobs.len(), jobs.len());
         let (mut arrivals, mut by_id, mut ends) = (jobs.iter().peekable(), BTreeMap::new(), BTreeSet::new());
         while let Some(next) =
             arrivals.peek().map(|job| job.arrives).into_iter().chain(ends.first().map(|&(at, _)| at)).min()
@@ -74,8 +117,7 @@ impl Outcome {
                 let Effect::Granted { lease, waited } = effect else { continue };
                 let job = by_id[&lease.id];
                 ends.insert((next + job.runs_for, lease.id));
-                self.light_waits.extend((job.owner != "sweep").then_some(waited));
-                self.used_chip_seconds += job.chips as f64 * job.runs_for.as_secs_f64();
+                self.note_start(job, waited);
             }
         }
         assert_eq!(bench.machine.waiter_count(), 0);
@@ -83,26 +125,40 @@ impl Outcome {
     }
 }
 
-/// By arrival, with fair turns, and with those and time limits.
+/// As released, with fair turns, and with those and time limits.
 fn compare(sizes: [&[usize]; 2]) -> [Outcome; 3] {
-    let seeds = (steps() as u64 / 50_000).max(3);
-    [(None, false), (Some(WEEK), false), (Some(WEEK), true)].map(|(half_life, limits)| {
-        let mut outcome = Outcome::default();
-        (0..seeds).for_each(|seed| outcome.play(&trace(seed, sizes), half_life, limits));
-        let (wait, utilisation) = (outcome.median_wait(), outcome.utilisation());
-        println!("{sizes:?}, {half_life:?}, limits {limits}: median wait {wait:?}, utilisation {utilisation:.4}");
-        outcome
-    })
+    let mut outcomes = <[Outcome; 3]>::default();
+    for seed in 0..(steps() as u64 / 10_000).max(20) {
+        let ([released, fair, limited], jobs) = (&mut outcomes, trace(1000 + seed, sizes));
+        released.play_as_released(&jobs);
+        fair.play(&jobs, false);
+        limited.play(&jobs, true);
+    }
+    let figures = outcomes.each_ref().map(|it| format!("{:?} at {:.2}%", it.median_wait(), it.utilisation() * 100.0));
+    println!("{sizes:?}: median light wait and utilisation {figures:?}");
+    outcomes
 }
 
+const SMALL: &[usize] = &[1, 1, 2, 4];
+const ANY: &[usize] = &[1, 1, 2, 4, 8];
+
 #[test]
-fn fair_turns_shorten_a_light_users_wait_and_time_limits_raise_utilisation() {
-    let (small, any): (&[usize], &[usize]) = (&[1, 1, 2, 4], &[1, 1, 2, 4, 8]);
-    // Each whole-host job that goes ahead of a sweep of single chips has the host emptied for it, which costs more.
-    for (sizes, most_lost) in [([small, small], 0.02), ([any, any], 0.02), ([&[1], any], 0.08)] {
-        let [by_arrival, fair, limited] = compare(sizes);
-        assert!(fair.median_wait() * 10 <= by_arrival.median_wait());
-        assert!(fair.utilisation() >= by_arrival.utilisation() - most_lost);
-        assert!(limited.utilisation() > by_arrival.utilisation());
+fn fair_turns_shorten_a_light_users_wait_at_no_cost_in_utilisation_and_time_limits_raise_it() {
+    for sizes in [SMALL, ANY] {
+        let [released, fair, limited] = compare([sizes, sizes]);
+        assert!(fair.median_wait() * 10 <= released.median_wait());
+        assert!(fair.utilisation() >= released.utilisation());
+        assert!(limited.utilisation() > fair.utilisation());
+    }
+}
+
+/// Such a sweep leaves no chip idle if it goes first. Any job of another size that goes in the middle of it does.
+#[test]
+fn a_sweep_of_one_size_gives_way_at_a_small_cost() {
+    for sizes in [[&[1][..], &[1]], [&[1], SMALL], [&[1], ANY], [&[4], SMALL]] {
+        let [released, fair, limited] = compare(sizes);
+        assert!(fair.median_wait() * 10 <= released.median_wait());
+        assert!(fair.utilisation() >= released.utilisation() - 0.08);
+        assert!(limited.utilisation() >= released.utilisation() - 0.02);
     }
 }
