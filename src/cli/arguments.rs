@@ -72,6 +72,14 @@ pub fn duration(span: Option<Span>) -> Option<prost_types::Duration> {
     span.map(|Span(duration)| tpud_api::duration(duration))
 }
 
+/// Elsewhere a bare number is seconds, but Slurm's users write minutes here.
+fn time_limit(written: &str) -> Result<Span, String> {
+    match written.trim().parse::<u64>() {
+        Ok(number @ 1..) => Err(format!("give it a unit, as in {number}m for minutes or {number}s for seconds")),
+        _ => written.parse(),
+    }
+}
+
 /// For as long as the API can say.
 pub const FOR_EVER: Span = Span(Duration::MAX);
 
@@ -123,7 +131,7 @@ pub struct Request {
     #[arg(long)]
     preemptible: bool,
     /// A notice ends the lease after this long. A job that is sure to end soon may start ahead of its turn
-    #[arg(long, value_name = "TIME")]
+    #[arg(long, value_name = "TIME", value_parser = time_limit)]
     time: Option<Span>,
     /// Higher goes first, among your own waiters. An admin's orders everyone's
     #[arg(long, value_name = "N", default_value = "0", allow_negative_numbers = true)]

@@ -52,6 +52,14 @@ async fn a_setting_is_read_in_the_file_as_it_is_in_a_flag() {
 }
 
 #[tokio::test]
+async fn a_time_limit_may_be_written_as_for_slurm_but_not_as_a_bare_number() {
+    let daemon = Daemon::simulate("v4-8").await;
+    assert_says(&daemon.run("run --chips 1 --time 90 -- true").await.failure(), "90m for minutes");
+    daemon.run("acquire --chips 1 --time 1:30:00").await.ok();
+    assert_eq!(daemon.leases().await[0].time_limit, seconds(5400.0));
+}
+
+#[tokio::test]
 async fn types_are_read_as_gke_spells_them() {
     let told = Launch::new("").with_board("v5e", 4).env("TPU_ACCELERATOR_TYPE", "v5lite-4");
     for (launch, chips, label) in [
