@@ -172,11 +172,13 @@ fn by_owner(title: &str, leases: &[&v1::Lease], unlisted: usize) -> String {
     }
 }
 
-/// Returns whether the daemon has heard. One that has not ends the lease by itself, so this keeps nobody waiting.
-pub async fn let_go(release: impl Future<Output = Result<(), Status>>) -> bool {
-    let is_heard = matches!(timeout(RELEASE_PATIENCE, release).await, Ok(Ok(())));
-    if !is_heard {
+pub async fn is_answered(release: impl Future<Output = Result<(), Status>>) -> bool {
+    matches!(timeout(RELEASE_PATIENCE, release).await, Ok(Ok(())))
+}
+
+/// A daemon that does not hear ends the lease by itself, so this keeps nobody waiting.
+pub async fn let_go(release: impl Future<Output = Result<(), Status>>) {
+    if !is_answered(release).await {
         note("could not tell the daemon; it will end the lease by itself".to_owned()).await;
     }
-    is_heard
 }

@@ -32,6 +32,8 @@ pub struct Session {
 }
 
 impl Options {
+    // Inlined, every command's future would be on the stack of each waiting job.
+    #[inline(never)]
     pub fn run(self, command: impl AsyncFnOnce(&Session) -> anyhow::Result<ExitCode>) -> anyhow::Result<ExitCode> {
         block_on(async { command(&self.connect().await?).await })?
     }
@@ -95,9 +97,10 @@ pub fn runtime() -> anyhow::Result<tokio::runtime::Runtime> {
 }
 
 /// It does not wait for a thread that is stuck, such as one that resolves a host's name.
+#[inline(never)]
 pub fn block_on<T>(work: impl Future<Output = T>) -> anyhow::Result<T> {
     let runtime = runtime()?;
-    let outcome = runtime.block_on(work);
+    let outcome = runtime.block_on(Box::pin(work));
     runtime.shutdown_background();
     Ok(outcome)
 }

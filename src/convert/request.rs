@@ -52,7 +52,9 @@ pub fn job_report(asked: &v1::ReleaseRequest) -> Result<JobReport> {
     text::check("failure", &asked.failure, LONGEST_REASON)?;
     let failure = (!asked.failure.is_empty()).then(|| asked.failure.as_str().into());
     let failure = failure.or(asked.exit_status.filter(|&it| it != 0).map(|it| format!("exit status {it}").into()));
-    Ok(JobReport { is_gone: asked.job_ended, failure, exit_status: asked.exit_status })
+    let gone_at = asked.job_end_time.map(SystemTime::try_from).transpose();
+    let gone_at = gone_at.map_err(|cause| error!(INVALID_ARGUMENT, "job_end_time: {cause}"))?;
+    Ok(JobReport { is_gone: asked.job_ended, failure, exit_status: asked.exit_status, gone_at })
 }
 
 pub fn check_labels(labels: &BTreeMap<String, String>) -> Result<()> {

@@ -2,12 +2,13 @@
 
 use std::{
     fs::File,
-    io::{self, BufRead, BufReader, PipeReader, PipeWriter, Read, Write},
+    io::{self, BufRead, BufReader, PipeReader, PipeWriter, Write},
     os::fd::{AsRawFd, RawFd},
     process::ExitStatus,
 };
 
 use nix::{
+    errno::Errno,
     sys::{
         prctl,
         signal::{SigSet, Signal},
@@ -65,14 +66,29 @@ pub fn detach(output: File, kept: Option<RawFd>) -> io::Result<Detached> {
     Ok(Detached::Background(to_caller))
 }
 
-fn relay(mut from_job: PipeReader) -> io::Result<()> {
+/// Whoever has passed down a pipe or a lock must not wait for a process that outlives the front.
+pub(super) fn let_go_of_inherited_files() -> io::Result<()> {
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    for fd in close_fds::iter_open_fds(0) {
+        // SAFETY: it takes no pointers. All that this process has opened itself is closed on exec.
+        if unsafe { libc::fcntl(fd, libc::F_GETFD) } == 0 {
+            // SAFETY: it takes no pointers, and the descriptor stays open.
+            Errno::result(unsafe { libc::dup2(null.as_raw_fd(), fd) })?;
+        }
+    }
+    Ok(())
+}
+
+fn relay(from_job: PipeReader) -> io::Result<()> {
     prctl::set_name(c"tpud-log")?;
     // It must outlast a job that is told to stop, in order to keep its last words.
     SigSet::all().thread_block()?;
-    let mut piece = [0; 16 << 10];
-    while let length @ 1.. = from_job.read(&mut piece)? {
+    let mut from_job = BufReader::new(from_job);
+    while let piece @ [_, ..] = from_job.fill_buf()? {
         // A full disk costs the job its output, and not its work.
-        let _ = io::stderr().write_all(&piece[..length]);
+        let _ = io::stderr().write_all(piece);
+        let length = piece.len();
+        from_job.consume(length);
     }
     Ok(())
 }

@@ -1,8 +1,8 @@
 //! The process that the shell knows.
 
 use std::{
-    io::{self, PipeWriter, Read, Write},
-    os::fd::AsFd,
+    io::{self, PipeReader, PipeWriter, Read, Write},
+    os::{fd::AsFd, unix::process::ExitStatusExt},
     process::ExitStatus,
 };
 
@@ -19,18 +19,26 @@ use nix::{
 };
 use rustix::process::{PidfdFlags, WaitOptions, pidfd_open};
 
-use super::{Front, let_go_of_input_and_output, passed_on, tree, witness::Witness};
+use super::{
+    Front, background::let_go_of_inherited_files, let_go_of_input_and_output, passed_on, tree, witness::Witness,
+};
 
 /// Which process [`fork_keeper`] has returned in.
 pub enum Role {
     Keeper(Front),
-    /// The keeper has ended like this, and nothing is left of its job.
+    /// The keeper has ended like this, or has said to. Nothing is left of its job.
     Ancestor(ExitStatus),
 }
 
 struct Keeper {
     pid: Pid,
     group_signals: PipeWriter,
+    dismissal: PipeReader,
+}
+
+enum Parting {
+    KeeperEnded(ExitStatus),
+    Dismissed(ExitStatus),
 }
 
 /// Call it before any thread has been started.
@@ -46,15 +54,16 @@ pub fn fork_keeper() -> io::Result<Role> {
     let (lifeline, held_for_life) = io::pipe()?;
     let (mut from_keeper, mut to_front) = io::pipe()?;
     let (group_signals, tell_of_group_signal) = pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
+    let (dismissal, dismiss) = pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
     let front = Pid::this();
 
     let Some(child) = fork()? else {
-        drop((held_for_life, tell_of_group_signal, from_keeper));
+        drop((held_for_life, tell_of_group_signal, from_keeper, dismissal));
         if needs_go_between {
             prctl::set_child_subreaper(true)?;
             if let Some(keeper) = fork()? {
                 drop(to_front);
-                let_go_of_input_and_output()?;
+                let_go_of_inherited_files()?;
                 let status = tree::wait_for(keeper)?;
                 tree::kill_descendants()?;
                 return Ok(Role::Ancestor(status));
@@ -62,7 +71,7 @@ pub fn fork_keeper() -> io::Result<Role> {
             to_front.write_all(&Pid::this().as_raw().to_ne_bytes())?;
         }
         prctl::set_name(c"tpud-keeper")?;
-        return Ok(Role::Keeper(Front::new(front, lifeline, group_signals.into(), inherited_mask)?));
+        return Ok(Role::Keeper(Front::new(front, lifeline, group_signals.into(), dismiss.into(), inherited_mask)?));
     };
 
     drop(to_front);
@@ -70,16 +79,20 @@ pub fn fork_keeper() -> io::Result<Role> {
     if needs_go_between {
         from_keeper.read_exact(&mut keeper)?;
     }
-    let keeper = Keeper { pid: Pid::from_raw(i32::from_ne_bytes(keeper)), group_signals: tell_of_group_signal.into() };
+    let keeper = Keeper {
+        pid: Pid::from_raw(i32::from_ne_bytes(keeper)),
+        group_signals: tell_of_group_signal.into(),
+        dismissal: dismissal.into(),
+    };
     let_go_of_input_and_output()?;
     // Not before there is a keeper, or a signal for the group could pass for delivered when nobody else has had it.
     let witness = Witness::start()?;
     let signals = SignalFd::with_flags(&awaited, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-    let status = pass_signals_until_exit(child, keeper, witness, &signals)?;
-    if !needs_go_between {
+    let status = match pass_signals_until_exit(child, keeper, witness, &signals)? {
         // Only a keeper that was itself killed leaves anything.
-        tree::kill_descendants()?;
-    }
+        Parting::KeeperEnded(status) if !needs_go_between => tree::kill_descendants().map(|()| status)?,
+        Parting::KeeperEnded(status) | Parting::Dismissed(status) => status,
+    };
     Ok(Role::Ancestor(status))
 }
 
@@ -97,14 +110,18 @@ fn pass_signals_until_exit(
     mut keeper: Keeper,
     mut witness: Witness,
     signals: &SignalFd,
-) -> io::Result<ExitStatus> {
+) -> io::Result<Parting> {
     // A thread of some preloaded library may take SIGCHLD, and this does not depend on that.
     let exit = rustix::process::Pid::from_raw(child.as_raw()).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
     loop {
-        if let Some((_, status)) = tree::reap(WaitOptions::empty()).find(|&(pid, _)| pid == child) {
-            return Ok(status);
+        let (ended, mut told) = (tree::reap(WaitOptions::empty()).find(|&(pid, _)| pid == child), [0; 4]);
+        if keeper.dismissal.read_exact(&mut told).is_ok() {
+            return Ok(Parting::Dismissed(ExitStatus::from_raw(i32::from_ne_bytes(told))));
+        } else if let Some((_, status)) = ended {
+            return Ok(Parting::KeeperEnded(status));
         }
-        let sources = [Some(signals.as_fd()), witness.news(), exit.as_ref().map(AsFd::as_fd)];
+        let sources =
+            [Some(signals.as_fd()), Some(keeper.dismissal.as_fd()), witness.news(), exit.as_ref().map(AsFd::as_fd)];
         let mut sources: Vec<_> = sources.into_iter().flatten().map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         match poll(&mut sources, PollTimeout::NONE) {
             Ok(_) | Err(Errno::EINTR) => {}

@@ -1,8 +1,9 @@
 //! The keeper's link to the front.
 
 use std::{
-    io::{self, PipeReader, Read},
-    os::fd::AsFd,
+    io::{self, PipeReader, PipeWriter, Read, Write},
+    os::{fd::AsFd, unix::process::ExitStatusExt},
+    process::ExitStatus,
 };
 
 use nix::{
@@ -14,7 +15,7 @@ use nix::{
     unistd::Pid,
 };
 
-use super::{kept_for_the_keeper, passed_on};
+use super::{background::let_go_of_inherited_files, kept_for_the_keeper, passed_on};
 use crate::host::{process, readiness::Readiness};
 
 pub struct Front {
@@ -23,6 +24,8 @@ pub struct Front {
     lifeline: PipeReader,
     /// The front writes to it the number of each signal that was sent to its whole process group.
     group_signals: PipeReader,
+    /// A wait status that is written to it has the front end like that, without us.
+    dismiss: PipeWriter,
     /// What the command would have had without us.
     pub(super) inherited_mask: SigSet,
 }
@@ -81,10 +84,19 @@ impl Front {
         pid: Pid,
         lifeline: PipeReader,
         group_signals: PipeReader,
+        dismiss: PipeWriter,
         inherited_mask: SigSet,
     ) -> io::Result<Self> {
         kept_for_the_keeper().thread_block()?;
-        Ok(Self { pid, lifeline, group_signals, inherited_mask })
+        Ok(Self { pid, lifeline, group_signals, dismiss, inherited_mask })
+    }
+
+    /// For when the job is over. The keeper goes on as a background process, with no output, that signals can end.
+    pub fn dismiss(self, status: ExitStatus) -> io::Result<()> {
+        let_go_of_inherited_files()?;
+        // It fails only if the front has died.
+        let _ = (&self.dismiss).write_all(&status.into_raw().to_ne_bytes());
+        Ok(passed_on().thread_unblock()?)
     }
 
     /// Those from now on.

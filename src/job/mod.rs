@@ -8,7 +8,7 @@
 //! holds the lease, and adopts every orphan of the job, so that none can leave by `setsid`. The command is in the
 //! front's process group, so the terminal treats it as if it had been typed; the keeper moves to a session of its
 //! own, so that neither Ctrl-Z nor a SIGKILL for the group reaches it. If the keeper is killed, its parent adopts the
-//! job and kills that.
+//! job and kills that. A keeper that has still to report when the job is over dismisses the front, and stays behind.
 //!
 //! The keeper blocks every signal that it reads before it starts any thread, so no thread can take one from it.
 

@@ -92,6 +92,39 @@ async fn the_oldest_of_the_history_is_dropped_at_its_bound_alone_and_on_a_slice(
 }
 
 #[tokio::test]
+async fn a_job_that_ends_while_the_daemon_is_down_has_its_status_kept_and_is_not_charged_for_the_outage() {
+    let mut daemon = Daemon::simulate("v4-8").await;
+    let mut job = daemon.job("--chips 2 --requeue", "echo started; read line; exit 3").await;
+    let killed = daemon.job("--chips 2", "").await;
+    daemon.stop(Signal::SIGKILL).await;
+    let outage_began = SystemTime::now();
+    job.say("go").await;
+    assert_eq!(job.finish().await.status.code(), Some(3));
+    wipe_out(killed.pid);
+    let both_gone = SystemTime::now();
+
+    daemon.start_again().await;
+    let time = |time: Option<prost_types::Timestamp>| SystemTime::try_from(time.unwrap()).unwrap();
+    let (told, untold) = (daemon.past("1").await, daemon.past("2").await);
+    assert_eq!(told.exit_status, Some(3));
+    assert!((outage_began..both_gone).contains(&time(told.ended)), "{told:?}");
+    let ran_for = time(told.ended).duration_since(time(told.granted)).unwrap();
+    assert!((told.chip_seconds - 2.0 * ran_for.as_secs_f64()).abs() < 1e-3, "{told:?}");
+    assert!(untold.exit_status.is_none() && time(untold.ended) < both_gone, "{untold:?}");
+}
+
+#[tokio::test]
+async fn a_holder_cannot_shorten_its_charge_by_saying_that_its_job_ended_long_ago() {
+    let daemon = Daemon::simulate("v4-8").await;
+    let _job = daemon.job("--chips 4", "").await;
+    let (before, long_ago) = (SystemTime::now(), Some(SystemTime::UNIX_EPOCH.into()));
+    let release =
+        v1::ReleaseRequest { lease_id: "1".into(), job_ended: true, job_end_time: long_ago, ..Default::default() };
+    daemon.client.leases().release(release).await.unwrap();
+    assert!(SystemTime::try_from(daemon.past("1").await.ended.unwrap()).unwrap() >= before);
+}
+
+#[tokio::test]
 #[ignore = "needs root"]
 async fn a_job_that_a_reboot_takes_is_in_the_history_as_lost() {
     let mut daemon = Daemon::simulate("v4-8").await;

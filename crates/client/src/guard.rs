@@ -60,8 +60,7 @@ impl LeaseGuard {
         let (keep, mut dropped) = oneshot::channel();
         let task = tokio::spawn(async move {
             let (rank_only, guest_only, mut last) = (!request.gang.is_empty(), request.guest, publish.subscribe());
-            let holding = hold(&client, request, publish);
-            tokio::pin!(holding);
+            let mut holding = Box::pin(hold(&client, request, publish));
             let said = tokio::select! {
                 () = &mut holding => dropped.await,
                 said = &mut dropped => {
@@ -94,7 +93,7 @@ impl LeaseGuard {
                 failure,
                 exit_status,
                 guest_only,
-                cancel: false,
+                ..Default::default()
             };
             match client.send_release(release).await {
                 Err(status) if status.code() != Code::NotFound => Err(status),

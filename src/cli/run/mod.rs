@@ -15,7 +15,7 @@ use std::{
     ffi::OsString,
     ops::ControlFlow,
     path::{Path, PathBuf},
-    process::{Command, ExitCode, ExitStatus, Stdio},
+    process::{Command, ExitCode, Stdio},
 };
 
 use tpud_api::v1;
@@ -100,7 +100,14 @@ pub fn run(options: &Options, arguments: Arguments) -> anyhow::Result<ExitCode> 
     let status = loop {
         let status = match job::fork_keeper()? {
             Role::Ancestor(status) => status,
-            Role::Keeper(front) => break session::block_on(keep(options, arguments, &circumstances, &front))??,
+            Role::Keeper(front) => {
+                let outcome = session::block_on(keep(options, arguments, circumstances, &front))??;
+                if let Some(untold) = outcome.untold {
+                    front.dismiss(outcome.status)?;
+                    session::block_on(outcome::deliver_later(options, untold))??;
+                }
+                break outcome.status;
+            }
         };
         circumstances.first_lease = circumstances.rerun.as_ref().map_or(Ok(None), Rerun::prepare_if_asked)?;
         if circumstances.first_lease.is_none() {
@@ -113,20 +120,24 @@ pub fn run(options: &Options, arguments: Arguments) -> anyhow::Result<ExitCode> 
 async fn keep(
     options: &Options,
     arguments: Arguments,
-    circumstances: &Circumstances,
+    circumstances: Circumstances,
     front: &Front,
-) -> anyhow::Result<ExitStatus> {
-    let held = match wait::for_chips(options, &arguments, circumstances, front).await? {
+) -> anyhow::Result<Outcome> {
+    let held = match wait::for_chips(options, &arguments, &circumstances, front).await? {
         Turn::Granted(held) => *held,
-        Turn::Over(status) => return Ok(status),
+        Turn::Over(status) => return Ok(Outcome { status, ..Outcome::default() }),
     };
     let id = held.lease.id.clone();
-    let Outcome { status, was_preempted } = supervise::run_job(held, &arguments, front).await?;
-    if let Some(rerun) = circumstances.rerun.as_ref().filter(|_| was_preempted) {
+    let outcome = supervise::run_job(held, &arguments, front).await?;
+    if outcome.untold.is_some() {
+        let news = "the daemon is away, so a process stays in the background to tell it how the job has ended";
+        note_without_blocking(news.to_owned()).await;
+    }
+    if let Some(rerun) = circumstances.rerun.as_ref().filter(|_| outcome.was_preempted) {
         note_without_blocking("the job was preempted, and goes back into the queue".to_owned()).await;
         rerun.ask(circumstances.first_lease.map_or_else(|| id.parse(), Ok)?)?;
     }
-    Ok(status)
+    Ok(outcome)
 }
 
 impl Arguments {

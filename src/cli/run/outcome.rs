@@ -7,6 +7,8 @@ use tonic::{Code, Status};
 use tpud_api::v1;
 use tpud_client::Client;
 
+use crate::cli::session::Options;
+
 const PATIENCE: Duration = Duration::from_secs(600);
 
 /// `release` is the first try, and `again` is for any others.
@@ -23,4 +25,10 @@ pub async fn deliver(
         told.or_else(|status| if status.code() == Code::NotFound { Ok(()) } else { Err(status) })
     };
     Ok(timeout(PATIENCE, tell).await??)
+}
+
+/// On a connection of its own, once the job's has been closed.
+pub async fn deliver_later(options: &Options, release: v1::ReleaseRequest) -> anyhow::Result<()> {
+    let tell = async |client: &Client| Ok(client.send_release(release.clone()).await?);
+    timeout(PATIENCE, options.through_outages(PATIENCE, tell)).await?
 }

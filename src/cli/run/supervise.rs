@@ -1,6 +1,12 @@
 //! `tpud run` from when its job starts: it ends the job with its lease, and the lease with its job.
 
-use std::{future::pending, os::unix::process::ExitStatusExt, pin::pin, process::ExitStatus, time::Duration};
+use std::{
+    future::pending,
+    os::unix::process::ExitStatusExt,
+    pin::pin,
+    process::ExitStatus,
+    time::{Duration, SystemTime},
+};
 
 use futures_util::future::{OptionFuture, maybe_done};
 use nix::sys::signal::Signal;
@@ -9,7 +15,7 @@ use tonic::{Code, Status};
 use tpud_api::{error::Reason, v1};
 use tpud_client::{Client, JobEnd, LeaseGuard, Update};
 
-use super::{Arguments, Prepared, container::Container, outcome::deliver, rank::Rank, wait::Held};
+use super::{Arguments, Prepared, container::Container, rank::Rank, wait::Held};
 use crate::{
     cli::{
         output,
@@ -23,10 +29,13 @@ const ASK_EVERY: Duration = Duration::from_millis(200);
 /// Leftovers that take longer than this to end are worth a word.
 const QUICK_END: Duration = Duration::from_secs(1);
 
+#[derive(Default)]
 pub struct Outcome {
     pub status: ExitStatus,
     /// A preemption has ended it, and neither its user nor anything else.
     pub was_preempted: bool,
+    /// What the daemon has yet to hear, because it is away.
+    pub untold: Option<v1::ReleaseRequest>,
 }
 
 pub async fn run_job(held: Held, arguments: &Arguments, front: &Front) -> anyhow::Result<Outcome> {
@@ -79,8 +88,7 @@ pub async fn run_job(held: Held, arguments: &Arguments, front: &Front) -> anyhow
         output::note_without_blocking(news.to_owned()).await;
     }
 
-    // Unless the job is gone, its chips drain until it is. A daemon that is away finds that out by itself, but not how a
-    // rank has fared.
+    // Unless the job is gone, its chips drain until it is.
     let exit_status = status.code().or(status.signal().map(|signal| 128 + signal));
     let is_gone = !job.job.has_processes() && container.is_none();
     let request = v1::ReleaseRequest {
@@ -91,7 +99,7 @@ pub async fn run_job(held: Held, arguments: &Arguments, front: &Front) -> anyhow
         failure: failure.clone().unwrap_or_default(),
         exit_status,
         guest_only: arguments.lease.is_some(),
-        cancel: false,
+        ..Default::default()
     };
     if let Some(how) = failure.as_ref().filter(|_| arguments.detach) {
         output::note_without_blocking(format!("the job has ended with {how}")).await;
@@ -101,9 +109,7 @@ pub async fn run_job(held: Held, arguments: &Arguments, front: &Front) -> anyhow
     let mut tell = pin!(maybe_done(async {
         match rank.filter(|_| !is_cut_short) {
             Some(rank) => rank.report(&client, release, request.clone()).await,
-            // Nobody is waiting for it to exit, and the history should have its outcome.
-            None if arguments.detach => deliver(&client, release, &request).await.is_ok(),
-            None => !progress.is_disconnected && progress::let_go(release).await,
+            None => !progress.is_disconnected && progress::is_answered(release).await,
         }
     }));
     tokio::select! {
@@ -113,6 +119,7 @@ pub async fn run_job(held: Held, arguments: &Arguments, front: &Front) -> anyhow
         } => {}
         never = async { tell.as_mut().await; pending().await } => never,
     }
+    let gone_at = SystemTime::now();
     tokio::select! {
         biased;
         () = tell.as_mut() => {}
@@ -120,11 +127,14 @@ pub async fn run_job(held: Held, arguments: &Arguments, front: &Front) -> anyhow
         _ = async { sleep(QUICK_END).await; front.interrupted().await } => {}
     }
     let was_preempted = was_preempted && (is_gone || !is_cancelled(&client, &lease.id).await);
-    if tell.take_output() == Some(true) && !is_gone {
+    let (is_told, gone) = (tell.take_output() == Some(true), v1::ReleaseRequest { job_ended: true, ..request.clone() });
+    if is_told && !is_gone {
         // So that the chips are free by the time that we exit, which would tell the daemon as much.
-        let _ = client.leases().release(v1::ReleaseRequest { job_ended: true, ..request.clone() }).await;
+        let _ = client.leases().release(gone.clone()).await;
     }
-    Ok(Outcome { status, was_preempted })
+    let untold =
+        (!is_told && !gone.rank_only).then(|| v1::ReleaseRequest { job_end_time: Some(gone_at.into()), ..gone });
+    Ok(Outcome { status, was_preempted, untold })
 }
 
 /// Others count on a job that is preemptible, or has a time limit, to be gone within a notice of that.

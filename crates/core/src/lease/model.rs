@@ -150,6 +150,8 @@ pub struct JobReport {
     pub is_gone: bool,
     pub failure: Option<Arc<str>>,
     pub exit_status: Option<i32>,
+    /// When it went, if that could not be said at the time.
+    pub gone_at: Option<SystemTime>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -285,6 +287,8 @@ pub struct Volatile {
     pub followers: u32,
     /// How many of those are each host's rank's.
     pub attached: OrdMap<usize, u32>,
+    /// Its holder has not been heard since the daemon was away, so its job may have gone meanwhile.
+    pub is_out_of_touch: bool,
     pub expires: Option<Time>,
     pub wait_until: Time,
     /// When it gives up on gathering, confirming or preparing; or when waiters stop counting on its draining chips.

@@ -23,12 +23,27 @@ pub(super) type Shares = OrdMap<Arc<str>, (Share, f64)>;
 
 impl Step<'_> {
     pub(super) fn charge(&mut self, lease: &mut Lease) {
+        self.charge_until(lease, self.now.wall);
+    }
+
+    /// For a lease whose job has gone. If that was while the daemon was away, its owner does not pay for the rest of the
+    /// outage. At any other time the daemon knows better than `gone_at`.
+    pub(super) fn excuse_outage(&mut self, mut lease: Lease, gone_at: Option<SystemTime>) -> Arc<Lease> {
+        if lease.volatile.is_out_of_touch {
+            let until = gone_at.unwrap_or(SystemTime::UNIX_EPOCH).min(self.now.wall).max(lease.charged_until());
+            self.charge_until(&mut lease, until);
+            lease.account.is_closed = true;
+        }
+        Arc::new(lease)
+    }
+
+    fn charge_until(&mut self, lease: &mut Lease, until: SystemTime) {
         if lease.fence == 0 || lease.account.is_closed {
             return;
         }
-        let (now, due) = (self.now.wall, lease.uncharged(self.now.wall));
+        let (now, due) = (self.now.wall, lease.uncharged(until));
         lease.account.chip_seconds += due;
-        lease.account.charged_until = Some(now);
+        lease.account.charged_until = Some(until);
         let Some(half_life) = self.machine.policy.half_life.filter(|_| lease.request.owner != Principal::Probe) else {
             return;
         };

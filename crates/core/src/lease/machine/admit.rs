@@ -117,7 +117,8 @@ impl Step<'_> {
 
     pub(super) fn follow(&mut self, lease: &Lease, wait: Duration) -> Arc<Lease> {
         let mut lease = lease.clone();
-        let Volatile { followers, expires, wait_until, .. } = &mut lease.volatile;
+        let Volatile { followers, is_out_of_touch, expires, wait_until, .. } = &mut lease.volatile;
+        *is_out_of_touch = false;
         *followers = followers.saturating_add(1);
         *expires = match (&lease.phase, lease.request.scope) {
             (Phase::Active, Scope::Renewed { ttl }) => Some(self.after(ttl)),
@@ -162,7 +163,7 @@ impl Step<'_> {
         let Ok(lease) = self.machine.live_lease(id).cloned() else { return };
         let lease = self.unfollow(&lease, seat);
         if lease.volatile.followers == 0 {
-            self.await_return(&lease);
+            self.await_return(&lease.with(|it| it.volatile.is_out_of_touch = true));
         }
     }
 

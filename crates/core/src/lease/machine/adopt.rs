@@ -46,7 +46,7 @@ impl Step<'_> {
         if let Some(rank) = part.ranks.get(&host).filter(|rank| rank.state == RankState::Succeeded)
             && known.is_running_on(host)
         {
-            let report = JobReport { is_gone: rank.is_gone, failure: None, exit_status: rank.exit_status };
+            let report = JobReport { is_gone: rank.is_gone, exit_status: rank.exit_status, ..JobReport::default() };
             self.settle(known, host, RankState::Succeeded, &report, Cause::RankFailed);
         }
     }

@@ -43,7 +43,8 @@ impl Step<'_> {
             None => ending_of_release(&lease, by, report),
         };
         if report.is_gone && lease.request.job.is_some() {
-            let lease = Arc::new(self.note_late_exit(&lease, report));
+            let lease = self.note_late_exit(&lease, report);
+            let lease = self.excuse_outage(lease, report.gone_at.or(Some(self.now.wall)));
             self.vacated(&lease, ending);
         } else if lease.request.scope == Scope::UntilReleased {
             // From here on it is like any other, and drains only for what still runs in it.

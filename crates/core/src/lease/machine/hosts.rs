@@ -100,7 +100,10 @@ impl Step<'_> {
                 Some(lease) if lease.request.job.is_none() => {
                     self.guest_left(lease.id, host, None).expect("the lease is there")
                 }
-                Some(lease) => self.vacated(&lease, Ending::new(Cause::HungUp, "its job has exited")),
+                Some(lease) => {
+                    let lease = self.excuse_outage(Arc::unwrap_or_clone(lease), None);
+                    self.vacated(&lease, Ending::new(Cause::HungUp, "its job has exited"));
+                }
                 None => {}
             }
         }

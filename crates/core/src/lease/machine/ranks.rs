@@ -35,7 +35,7 @@ impl Step<'_> {
                 self.leave(lease, host);
             }
         } else if lease.request.gang.as_ref().is_some_and(|gang| gang.reports_success) {
-            let report = JobReport { is_gone: true, failure: Some(how.into()), exit_status: None };
+            let report = JobReport { is_gone: true, failure: Some(how.into()), ..JobReport::default() };
             self.settle(lease, host, RankState::Lost, &report, cause);
         } else {
             self.settle(lease, host, RankState::Succeeded, &JobReport { is_gone: true, ..JobReport::default() }, cause);

@@ -77,6 +77,7 @@ impl Step<'_> {
         let used = self.now.wall.duration_since(stored.since).ok().filter(|_| stored.fence > 0).unwrap_or_default();
         volatile.time_up_at = stored.time_limit.map(|limit| self.after(limit.saturating_sub(used)));
         volatile.followers = volatile.followers.max(stored.request.unattended.into());
+        volatile.is_out_of_touch = volatile.followers == 0;
         volatile.lost_chip = self.machine.lost_chip(stored);
         volatile.wait_until = self.after(RESTART_GRACE.max(stored.wait));
         volatile.revoked_at = self.after(stored.revocation.as_ref().map(|it| it.grace).unwrap_or_default());

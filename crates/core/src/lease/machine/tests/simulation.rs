@@ -122,7 +122,12 @@ impl World {
             45..52 => Event::Renew(self.some_lease(|_| true)),
             52..60 => Event::release(self.some_lease(|_| true)),
             60 => {
-                let report = JobReport { is_gone: self.rng.bool(), failure: Some("how".into()), exit_status: Some(1) };
+                let report = JobReport {
+                    is_gone: self.rng.bool(),
+                    failure: Some("how".into()),
+                    exit_status: Some(1),
+                    gone_at: self.rng.bool().then(|| self.now.wall - Duration::from_secs(self.rng.u64(..100))),
+                };
                 Event::Release { id: self.some_lease(|_| true), by: None, report }
             }
             61 => Event::RevokeByForce { id: self.some_lease(|_| true), message: "why".into() },

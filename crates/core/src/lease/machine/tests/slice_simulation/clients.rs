@@ -30,6 +30,8 @@ pub struct Launch {
     pub granted: Option<Arc<Lease>>,
     ran_on: BTreeSet<usize>,
     succeeded_on: BTreeSet<usize>,
+    /// Where a rank has left its outcome with its own daemon.
+    kept_on: BTreeSet<usize>,
     /// A rank has failed, been killed or been out of reach.
     pub is_harmed: bool,
 }
@@ -182,7 +184,7 @@ impl World {
         }
         self.hosts[client.host].machine.jobs.insert(pid, Vec::new());
         let failure = has_failed.then(|| "exit status 1".into());
-        client.stage = Stage::Telling(JobReport { is_gone: self.rng.bool(), failure, exit_status: None });
+        client.stage = Stage::Telling(JobReport { is_gone: self.rng.bool(), failure, ..JobReport::default() });
     }
 
     fn tell(&mut self, pid: u32, report: JobReport) {
@@ -192,12 +194,13 @@ impl World {
             (Some(_), _) if is_served => Event::RankEnded { id, host, report },
             (None, _) if is_served => Event::Release { id, by: None, report },
             (None, _) => return self.exit(pid),
-            (Some(_), agent) => {
+            (Some(launch), agent) => {
                 let held =
                     agent.as_ref().and_then(|agent| agent.held().leases.into_iter().find(|lease| lease.id == id));
                 if let Some((agent, lease)) = agent.as_mut().zip(held) {
                     agent.keep_outcome(lease.key(), report);
                     self.hosts[host].remember();
+                    self.launches.get_mut(&launch).unwrap().kept_on.insert(host);
                     self.tally.insert("kept".to_owned());
                     self.exit(pid);
                 }
@@ -229,10 +232,14 @@ impl World {
         self.tally.insert(format!("{cause:?}").split('(').next().unwrap().to_owned());
         let Some(gang) = lease.request.gang.as_ref().filter(|_| lease.fence > 0) else { return };
         let launch = self.launches.get_mut(&gang.launch.parse().unwrap()).unwrap();
-        // A keeper signs with its lease's secret, so one that never heard of its lease is out of reach.
-        let is_untold = |rank: &Rank| self.clients.get(&rank.job.pid).is_some_and(|client| client.lease.is_none());
-        launch.is_harmed |=
-            cause == Cause::HostLost && lease.ranks.values().any(|it| it.state == RankState::Lost && is_untold(it));
+        // A keeper signs with its lease's secret, so one that never heard of its lease is out of reach. So is one that
+        // has left its outcome with a daemon which is now silent.
+        let is_out_of_reach = |(&host, rank): (&usize, &Rank)| {
+            let is_untold = self.clients.get(&rank.job.pid).is_some_and(|client| client.lease.is_none());
+            let is_silent = launch.kept_on.contains(&host) && self.hosts[host].session.is_none();
+            rank.state == RankState::Lost && (is_untold || is_silent)
+        };
+        launch.is_harmed |= cause == Cause::HostLost && lease.ranks.iter().any(is_out_of_reach);
         match cause {
             Cause::Released => assert_eq!(launch.succeeded_on.len() * CHIPS, lease.chips.len(), "it counts as done"),
             Cause::Idle => launch.is_harmed |= SimulatedHost::is_idle(lease),
