@@ -77,6 +77,18 @@ async fn usage_over_any_period_is_the_sum_of_the_history() {
 }
 
 #[tokio::test]
+async fn a_job_is_found_by_its_name_or_label_in_a_block_that_has_since_filled_up() {
+    let mut daemon = Daemon::simulate("v4-8").await;
+    daemon.run("run --chips 1 --name early --label sweep=lr -- true").await.ok();
+    daemon.restart(Signal::SIGKILL).await;
+    pass_bulky_leases(&daemon, 80).await;
+    for flags in ["--name early", "--label sweep=lr", "--name early --label sweep=lr"] {
+        assert_eq!(daemon.run(&format!("history --json {flags}")).await.json()["leases"][0]["id"], "1", "{flags}");
+    }
+    assert_says(&daemon.run("history --name late").await.ok(), "Nothing in the history matches");
+}
+
+#[tokio::test]
 async fn the_oldest_of_the_history_is_dropped_at_its_bound_alone_and_on_a_slice() {
     let bounded = |launch: Launch| launch.config("[limits]\nhistory_mib = 1");
     let alone = bounded(Launch::new("--simulate v4-8")).start().await;

@@ -5,6 +5,7 @@
 //! values on two shelves.
 
 mod reader;
+mod tags;
 mod writer;
 
 use std::{ops::Range, time::SystemTime};

@@ -16,7 +16,7 @@ use tpud_core::{
     topology::Slot,
 };
 
-use super::{Entry, Shelf, block_of, is_failure, keys_of};
+use super::{Entry, Shelf, block_of, is_failure, keys_of, tags::tags_of};
 use crate::{
     etcd::Etcd,
     store::{
@@ -107,6 +107,7 @@ impl Query {
             && self.owner.as_ref().is_none_or(|owner| digest.owners.contains_key(owner))
             && self.since.is_none_or(|since| time_of(digest.last_unix_nanos) >= since)
             && (!self.failed || digest.has_failures)
+            && tags_of(self.name.as_deref(), &self.labels).all(|tag| tag.may_be_in(&digest.tags))
     }
 
     fn matches(&self, entry: &Entry) -> bool {

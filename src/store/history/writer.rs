@@ -3,7 +3,10 @@
 use prost::Message;
 use tpud_api::error::Result;
 
-use super::{Archive, BLOCK_BYTES, Filing, Shelf, is_failure, keys_of};
+use super::{
+    Archive, BLOCK_BYTES, Filing, Shelf, is_failure, keys_of,
+    tags::{FILTER_BYTES, tags_of},
+};
 use crate::store::record::{decode_ending, stored};
 
 #[derive(Clone)]
@@ -28,7 +31,12 @@ impl Writer {
     }
 
     fn at(block: u64, most_blocks: u64) -> Self {
-        let digest = stored::HistoryDigest { least_id: u64::MAX, first_unix_nanos: u64::MAX, ..Default::default() };
+        let digest = stored::HistoryDigest {
+            least_id: u64::MAX,
+            first_unix_nanos: u64::MAX,
+            tags: vec![0; FILTER_BYTES],
+            ..Default::default()
+        };
         Self { most_blocks, block, next_key: keys_of(block).start, bytes: 0, digest }
     }
 
@@ -51,6 +59,9 @@ impl Writer {
 
     fn count(&mut self, entry: &stored::HistoryEntry) {
         self.bytes += entry.encoded_len();
+        for tag in tags_of(Some(&entry.name), &entry.labels) {
+            tag.add_to(&mut self.digest.tags);
+        }
         let (Some(account), digest) = (&entry.account, &mut self.digest) else { return };
         let times = [Some(entry.since_unix_nanos), account.ended_unix_nanos, account.charged_until_unix_nanos];
         for time in times.into_iter().flatten() {
