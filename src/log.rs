@@ -1,7 +1,7 @@
 //! The daemon's log. A thread of its own writes it, so that a standard error which nobody reads costs only lines.
 
 use std::{
-    io::{self, IsTerminal, Write},
+    io::{self, BufWriter, IsTerminal, Write},
     sync::OnceLock,
 };
 
@@ -26,7 +26,7 @@ pub fn dropped_lines() -> usize {
 /// Dropping the guard writes what is left.
 pub fn start(format: LogFormat) -> WorkerGuard {
     let builder = NonBlockingBuilder::default().buffered_lines_limit(MOST_UNWRITTEN_LINES).thread_name("tpud-log");
-    let (writer, guard) = builder.finish(Output { admitted: 0 });
+    let (writer, guard) = builder.finish(Output { stderr: BufWriter::new(io::stderr()), admitted: 0 });
     DROPPED.get_or_init(|| writer.error_counter());
 
     let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
@@ -44,13 +44,14 @@ pub fn start(format: LogFormat) -> WorkerGuard {
 }
 
 struct Output {
+    stderr: BufWriter<io::Stderr>,
     /// The dropped lines that the log has told of.
     admitted: usize,
 }
 
 impl Write for Output {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        io::stderr().write(line)
+        self.stderr.write(line)
     }
 
     /// Called whenever the thread has caught up.
@@ -60,6 +61,6 @@ impl Write for Output {
             self.admitted += lines;
             tracing::warn!(lines, "log lines were dropped, since standard error was not being read");
         }
-        Ok(())
+        self.stderr.flush()
     }
 }

@@ -45,6 +45,8 @@ const ANNOUNCE_AFTER: Duration = Duration::from_millis(20);
 const ANNOUNCE_AFTER_EACH: Duration = Duration::from_micros(500);
 /// A commit that takes longer than this is not counted against holders' time.
 const SLOW_COMMIT: Duration = Duration::from_millis(20);
+/// A busy daemon logs its grants and ends in batches, which costs far less than waking the log's thread for each.
+const LOG_EVERY: Duration = Duration::from_millis(5);
 const REVISIONS_KEPT: usize = 64;
 
 pub fn new_machine(platform: &Platform, policy: Policy) -> Machine {
@@ -71,6 +73,7 @@ pub struct Task {
     deferred: Vec<Command>,
     /// Grants and ends, which are logged once their replies are on the way.
     unlogged: Vec<Effect>,
+    log_at: Time,
     retry_at: Option<Time>,
     announce_at: Option<Time>,
 }
@@ -95,7 +98,6 @@ impl Task {
             journal: Default::default(),
             term: machine.revision(),
         };
-        let (followers, deferred, unlogged, retry_at, announce_at) = Default::default();
         Self {
             machine,
             store,
@@ -105,11 +107,12 @@ impl Task {
             handle,
             commands,
             snapshots,
-            followers,
-            deferred,
-            unlogged,
-            retry_at,
-            announce_at,
+            followers: Followers::default(),
+            deferred: Vec::new(),
+            unlogged: Vec::new(),
+            log_at: Time::ZERO,
+            retry_at: None,
+            announce_at: None,
         }
     }
 
@@ -136,9 +139,10 @@ impl Task {
         tokio::pin!(alarm, stopped);
         let mut is_alarm_set = true;
         loop {
-            if !self.unlogged.is_empty() {
+            if !self.unlogged.is_empty() && self.log_at <= self.handle.time() {
                 tokio::task::yield_now().await;
                 self.log_grants_and_ends();
+                self.log_at = self.handle.time() + LOG_EVERY;
             }
             // A lease that has just ended may have chips to look at.
             let (facts, mut commands) = (self.look(false), Vec::new());
@@ -221,7 +225,9 @@ impl Task {
 
     fn next_alarm(&self) -> Option<Instant> {
         let now = self.handle.time();
-        let due = self.retry_at.or(self.machine.next_deadline()).into_iter().chain(self.announce_at).min()?;
+        let log_at = (!self.unlogged.is_empty()).then_some(self.log_at);
+        let due =
+            [self.retry_at.or(self.machine.next_deadline()), self.announce_at, log_at].into_iter().flatten().min()?;
         Some(self.handle.started + due.clamp(now, now + HEARTBEAT))
     }
 
@@ -230,7 +236,7 @@ impl Task {
         group.splice(..0, self.deferred.drain(..));
         let (now, mut out) = (self.handle.now(), Outbox::default());
         let outcomes = group.iter().map(|command| self.machine.apply(now, &command.event, &mut out)).collect();
-        let is_in_place = self.store.commits_in_place();
+        let is_in_place = self.store.commits_in_place(&out.records);
         match self.commit(&out.records).await {
             Ok(took) => {
                 if took > SLOW_COMMIT {

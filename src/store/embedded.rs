@@ -11,11 +11,15 @@ use std::{
     fs::{self, File},
     io,
     ops::Range,
-    os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt},
+    os::{
+        fd::AsFd,
+        unix::fs::{FileExt, OpenOptionsExt},
+    },
     path::{Path, PathBuf},
 };
 
 use rusqlite::{Connection, OptionalExtension, config::DbConfig};
+use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 
 use super::history::{Filing, Shelf};
 use crate::takeover;
@@ -100,8 +104,8 @@ pub struct Embedded {
     checksums: HashMap<String, u32>,
     path: PathBuf,
     locked_folder: File,
-    /// The device and inode of each of [`FILES`].
-    identities: Vec<(u64, u64)>,
+    /// Of each of [`FILES`].
+    identities: Vec<Identity>,
 }
 
 fn checksum(key: &str, value: &[u8]) -> u32 {
@@ -116,8 +120,13 @@ fn private_file(path: &Path) -> io::Result<File> {
     File::options().write(true).create(true).truncate(false).mode(0o600).open(path)
 }
 
-fn identity(file: &fs::Metadata) -> (u64, u64) {
-    (file.dev(), file.ino())
+/// A file's device and inode.
+type Identity = (u32, u32, u64);
+
+/// It does not ask for the file's times. Since Linux 6.13, that makes each next write update its inode too.
+fn identity(folder: impl AsFd, path: impl rustix::path::Arg) -> io::Result<Identity> {
+    let found = statx(folder, path, AtFlags::EMPTY_PATH, StatxFlags::INO)?;
+    Ok((found.stx_dev_major, found.stx_dev_minor, found.stx_ino))
 }
 
 fn lock(folder: &Path) -> Result<File, OpenError> {
@@ -171,8 +180,8 @@ fn file(database: &Connection, filing: &Filing) -> rusqlite::Result<usize> {
     }
 }
 
-fn identities(folder: &Path) -> io::Result<Vec<(u64, u64)>> {
-    FILES.iter().map(|name| folder.join(name).metadata().map(|file| identity(&file))).collect()
+fn identities(folder: &Path) -> io::Result<Vec<Identity>> {
+    FILES.iter().map(|name| identity(CWD, folder.join(name))).collect()
 }
 
 fn sync_folder(folder: &Path) -> io::Result<()> {
@@ -252,8 +261,8 @@ impl Embedded {
     pub fn keep_in_place(&mut self) -> Result<(), OpenError> {
         let mut is_any_missing = false;
         for (name, &ours) in FILES.iter().zip(&self.identities) {
-            match self.path.join(name).metadata() {
-                Ok(found) if identity(&found) == ours => {}
+            match identity(CWD, self.path.join(name)) {
+                Ok(found) if found == ours => {}
                 Ok(_) => return Err(io::Error::other(format!("{name} has been replaced")).into()),
                 Err(error) if error.kind() == io::ErrorKind::NotFound => is_any_missing = true,
                 Err(error) => return Err(error.into()),
@@ -269,7 +278,7 @@ impl Embedded {
     fn write_again(&mut self) -> Result<(), OpenError> {
         let (mut rows, chip_addresses) = (read_rows(&self.database)?, self.chip_addresses()?);
         rows.remove(SEAL_KEY);
-        if self.path.metadata().ok().as_ref().map(identity) != Some(identity(&self.locked_folder.metadata()?)) {
+        if identity(CWD, &self.path).ok() != Some(identity(&self.locked_folder, "")?) {
             self.locked_folder = lock(&self.path)?;
         }
         // The note goes first, so that a crash on the way leaves state that is seen to be damaged.

@@ -35,6 +35,9 @@ use crate::{blocking::Worker, platform::Platform};
 /// large part of their time, and making them in place delays nobody noticeably.
 const QUICK_COMMIT: Duration = Duration::from_millis(1);
 
+/// A commit of this many records has several callers, so others are likely to be waiting for the thread meanwhile.
+const CROWDED_COMMIT: usize = 8;
+
 /// A state folder that this daemon has locked and checked.
 pub struct Folder {
     described: String,
@@ -175,9 +178,10 @@ impl Store {
         }
     }
 
-    /// Whether the next commit will hold up the thread that awaits it.
-    pub fn commits_in_place(&self) -> bool {
-        matches!(self.backing, Backing::Embedded { typical_commit, .. } if typical_commit < QUICK_COMMIT)
+    /// Whether a commit of these will hold up the thread that awaits it.
+    pub fn commits_in_place(&self, records: &[Record]) -> bool {
+        records.len() < CROWDED_COMMIT
+            && matches!(self.backing, Backing::Embedded { typical_commit, .. } if typical_commit < QUICK_COMMIT)
     }
 
     /// Call it last, so that files which have been removed since the last commit are not lost with the daemon.
@@ -191,7 +195,7 @@ impl Store {
 
     /// Returns how long it took. After an error nothing has been stored, unless the store [is lost](Self::is_lost).
     pub async fn commit(&mut self, records: &[Record]) -> Result<Duration> {
-        let (started, is_in_place) = (Instant::now(), self.commits_in_place());
+        let (started, is_in_place) = (Instant::now(), self.commits_in_place(records));
         // The counters go first, so that no stored lease is ever ahead of them.
         let is_counters = |record: &&Record| matches!(record, Record::Counters(_));
         let ordered = records.iter().rfind(is_counters).into_iter().chain(records.iter().filter(|it| !is_counters(it)));
