@@ -27,7 +27,7 @@ use super::{
     session::Session,
 };
 use crate::{
-    backend::{self, Source},
+    backend::{self, Source, Staging},
     wire::driver::{Open, call::Kind},
 };
 
@@ -102,6 +102,7 @@ fn survey(json: &[u8]) -> Result<Vec<u8>> {
 
 fn open(request: &Open, session: &OnceLock<Session>, is_confined: bool) -> Result<()> {
     let opened = Session::open(&source(&request.source_json)?, request)?;
+    Staging::keep_spares_up_to(request.host_memory_bytes as usize / 4);
     confine::limit_growth(request.host_memory_bytes)
         .map_err(|cause| error!(INTERNAL, "cannot limit memory: {cause}"))?;
     if is_confined {

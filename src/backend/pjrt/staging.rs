@@ -1,6 +1,9 @@
 //! Host memory for arrays on their way to or from a device.
 
-use std::ops::{Deref, DerefMut};
+use std::{
+    ops::{Deref, DerefMut},
+    sync::OnceLock,
+};
 
 use memmap2::{Advice, MmapMut};
 use parking_lot::Mutex;
@@ -10,7 +13,8 @@ use tpud_api::error::{Result, error};
 /// again. So the latest few mappings are kept, oldest first.
 static SPARE: Mutex<Vec<MmapMut>> = Mutex::new(Vec::new());
 const MOST_SPARES: usize = 8;
-const MOST_SPARE_BYTES: usize = 256 << 20;
+const MOST_SPARE_BYTES: usize = 4 << 30;
+static SPARE_ALLOWANCE: OnceLock<usize> = OnceLock::new();
 /// Mapped memory comes in whole pages.
 const MAPPED_FROM_BYTES: usize = 64 << 10;
 
@@ -22,6 +26,11 @@ pub struct Staging {
 }
 
 impl Staging {
+    /// Until this is called, none is kept.
+    pub fn keep_spares_up_to(bytes: usize) {
+        SPARE_ALLOWANCE.get_or_init(|| bytes.min(MOST_SPARE_BYTES));
+    }
+
     pub fn new(bytes: usize) -> Result<Self> {
         Ok(match bytes {
             ..MAPPED_FROM_BYTES => Self { small: vec![0; bytes], mapped: None },
@@ -62,10 +71,11 @@ impl DerefMut for Staging {
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        let Some(memory) = self.mapped.take().filter(|memory| memory.len() <= MOST_SPARE_BYTES) else { return };
+        let most_bytes = SPARE_ALLOWANCE.get().copied().unwrap_or(0);
+        let Some(memory) = self.mapped.take().filter(|memory| memory.len() <= most_bytes) else { return };
         let mut spare = SPARE.lock();
         spare.push(memory);
-        while spare.len() > MOST_SPARES || spare.iter().map(|memory| memory.len()).sum::<usize>() > MOST_SPARE_BYTES {
+        while spare.len() > MOST_SPARES || spare.iter().map(|memory| memory.len()).sum::<usize>() > most_bytes {
             spare.remove(0);
         }
     }

@@ -129,6 +129,7 @@ impl Buffer {
         }
         // SAFETY: as the caller promised. It is not touched once the event is ready.
         let destination = unsafe { std::slice::from_raw_parts_mut(call.dst, *bytes) };
+        ask_for_huge_pages(destination);
         let command = Kind::Download(stream::Download { buffer: self.id, minor_to_major, bytes: *bytes as u64 });
         call.event = give(self.watch(command, destination));
         Ok(())
@@ -146,6 +147,22 @@ impl Drop for Buffer {
         self.delete();
     }
 }
+
+/// JAX gives a download fresh memory, and a fault for each small page of it would take as long as decrypting it.
+#[cfg(target_os = "linux")]
+fn ask_for_huge_pages(memory: &mut [u8]) {
+    const HUGE_PAGE_BYTES: usize = 2 << 20;
+    let start = memory.as_ptr().align_offset(HUGE_PAGE_BYTES);
+    let aligned = memory.get_mut(start..).unwrap_or_default();
+    let length = aligned.len() - aligned.len() % HUGE_PAGE_BYTES;
+    if length > 0 {
+        // SAFETY: the range is ours, and the advice does not change what it holds.
+        unsafe { libc::madvise(aligned.as_mut_ptr().cast(), length, libc::MADV_HUGEPAGE) };
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn ask_for_huge_pages(_: &mut [u8]) {}
 
 /// In XLA's words, which programs match.
 pub fn gone() -> Error {
