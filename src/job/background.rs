@@ -36,6 +36,12 @@ pub enum Detached {
 /// Call it before any thread has been started. Of what is open, the background keeps only `kept`.
 pub fn detach(output: File, kept: Option<RawFd>) -> io::Result<Detached> {
     set_default(Signal::SIGCHLD)?;
+    // What the command line was parsed in would otherwise stay with the job for as long as that waits.
+    // SAFETY: it takes no pointers, and gives back only memory that is free.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0)
+    };
     let (from_background, to_caller) = io::pipe()?;
     if let Some(background) = fork()? {
         drop(to_caller);
