@@ -217,6 +217,8 @@ pub async fn run() {
     for (work, name) in [
         ("poll", "Unchanged `inventory()`"),
         ("acquire", "`acquire` and release"),
+        ("history", "`history` of 100 leases"),
+        ("usage", "`usage`"),
         ("trivial", "Trivial `jit` call"),
         ("put", "`put`, 256 MiB"),
         ("get", "`numpy.asarray`, 256 MiB"),

@@ -133,7 +133,7 @@ async fn hand_overs(peer: &Server, limit: &Channel) {
     );
 }
 
-async fn inventories(peer: &Server) {
+async fn inventories(peer: &Server, limit: &Server) {
     let tpud = Server::simulate("v5p-8192");
     let (client, theirs) = (tpud.client().await, peer.channel().await);
     for _ in 0..512 {
@@ -141,6 +141,8 @@ async fn inventories(peer: &Server) {
     }
     futures_util::future::join_all((0..4096).map(async |chip| etcd::create(&theirs, &format!("chip/{chip}")).await))
         .await;
+    let sample = client.inventory().get_inventory(v1::GetInventoryRequest::default()).await.unwrap();
+    let sample = sample.get_ref().encode_to_vec();
     let changes = tokio::spawn(async move {
         let mut pace = tokio::time::interval(Duration::from_millis(20));
         loop {
@@ -157,11 +159,16 @@ async fn inventories(peer: &Server) {
         assert_eq!(reply.unwrap().get_ref().chips.len(), 4096);
     };
     let range = async |channel, _| assert_eq!(etcd::read_chips(&channel).await.kvs.len(), 4096);
-    let [ours, theirs] = race(1, [contender(&tpud, read), contender(peer, range)]).await;
+    let only_decode = async |channel, _| {
+        bare::call(&channel, bare::CALL, bare::asking_for(sample.len())).await;
+        std::hint::black_box(v1::GetInventoryResponse::decode(&*sample).unwrap());
+    };
+    let [ours, theirs, best] =
+        race(1, [contender(&tpud, read), contender(peer, range), contender(limit, only_decode)]).await;
     changes.abort();
+    let [ratio, most] = [&ours, &best].map(|it| it.rate / theirs.rate);
     println!(
-        "| Inventory of 4,096 chips, half leased, decoded | {ours} | {theirs} | {:.1}x | |",
-        ours.rate / theirs.rate
+        "| Inventory of 4,096 chips, half leased, decoded | {ours} | {theirs} | {ratio:.1}x | {best}: {most:.1}x |"
     );
 }
 
@@ -171,5 +178,5 @@ pub async fn run() {
     table("Work | tpud | etcd | Ratio | Bare tonic and the disk, and their ratio");
     cycles(&peer, &limit).await;
     hand_overs(&peer, &limit.channel().await).await;
-    inventories(&peer).await;
+    inventories(&peer, &limit).await;
 }

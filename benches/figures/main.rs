@@ -11,6 +11,7 @@ mod kubernetes;
 mod placement;
 mod queries;
 mod remote;
+mod renewals;
 mod run;
 mod slice;
 mod soak;
@@ -36,6 +37,7 @@ const SUITES: &[(&str, Suite)] = &[
     ("placement", || placement::run().boxed_local()),
     ("compute", || compute::run().boxed_local()),
     ("remote", || remote::run().boxed_local()),
+    ("renewals", || renewals::run().boxed_local()),
     ("crowd", || crowd::run().boxed_local()),
     ("slice", || slice::run().boxed_local()),
     ("surface", || surface::run().boxed_local()),

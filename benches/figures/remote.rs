@@ -4,6 +4,8 @@
 use std::{path::Path, process::Command, time::Duration};
 
 use bytes::Bytes;
+use futures_util::future::join_all;
+use itertools::iproduct;
 use tempfile::TempDir;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -21,7 +23,7 @@ use tpud::{
 };
 
 use crate::support::{
-    CPU_PLUGIN, Python, Server, bare, free_address, installed,
+    CPU_PLUGIN, Python, Server, Team, bare, free_address, installed,
     measure::{brief, in_turns, time_command, timed},
     table,
 };
@@ -29,9 +31,12 @@ use crate::support::{
 const CONTENDER: [&str; 2] = ["-m", "benchmarks.remote"];
 const STEP: Duration = Duration::from_millis(10);
 
-fn leasing(address: &str, credentials: &Path) -> Command {
+const DEVICES: usize = 4;
+
+fn leasing(address: &str, credentials: &Path, chips: usize) -> Command {
     let mut command = Python::command("peers");
-    command.env("TPUD_CHIPS", "4").env("TPUD_ADDRESS", address).env("TPUD_IDENTITY", credentials.join("users/alice"));
+    command.env("TPUD_CHIPS", chips.to_string());
+    command.env("TPUD_ADDRESS", address).env("TPUD_IDENTITY", credentials.join("users/alice"));
     command
 }
 
@@ -72,9 +77,19 @@ async fn bare_stream(server: &Server, credentials: &Path) -> Channel {
         .connect_lazy()
 }
 
-async fn beside_peers(plugin: &mut Python, limit: &Channel) {
+async fn bare_transfer(limit: &Channel, way: &str, mib: usize) {
+    if way == "up" {
+        bare::upload(limit, bare::UPLOAD, vec![Bytes::from(vec![7; 256 << 10]); mib * 4]).await;
+    } else {
+        bare::download(limit, bare::DOWNLOAD, bare::asking_for(mib << 20)).await;
+    }
+}
+
+/// Each of `limits` is one client's connection to the bare server.
+async fn beside_peers(plugin: &mut Team, limits: &[Channel]) {
+    let clients = limits.len();
     let [mut tensorflow, mut ray] =
-        ["tensorflow", "ray"].map(|peer| Python::start(Python::alone("peers").args(CONTENDER).arg(peer)));
+        ["tensorflow", "ray"].map(|peer| Team::start(clients, Python::alone("peers").args(CONTENDER).arg(peer)));
     table("Work | tpud | TensorFlow | Ray | Against the best peer | Bare stream");
     for (name, work) in [("1,000 dependent eager ops", "chain"), ("One op and its value back", "round_trip")] {
         let [ours, first, second] =
@@ -82,13 +97,11 @@ async fn beside_peers(plugin: &mut Python, limit: &Channel) {
         let ratio = first.min(second).div_duration_f64(ours);
         println!("| {name} | {} | {} | {} | {ratio:.1}x | |", brief(ours), brief(first), brief(second));
     }
-    for (mib, way) in [(256, "up"), (256, "down"), (2048, "up"), (2048, "down")] {
+    let sizes = if clients == 1 { &[256, 2048][..] } else { &[256] };
+    for (&mib, way) in iproduct!(sizes, ["up", "down"]) {
         let work = format!("{way} {mib}");
         let [ours, first, second, best] = in_turns(5, async || {
-            let best = match way {
-                "up" => timed(bare::upload(limit, bare::UPLOAD, vec![Bytes::from(vec![7; 256 << 10]); mib * 4])).await,
-                _ => timed(bare::download(limit, bare::DOWNLOAD, bare::asking_for(mib << 20))).await,
-            };
+            let best = timed(join_all(limits.iter().map(|limit| bare_transfer(limit, way, mib)))).await;
             // TensorFlow sends an array as one message, which cannot reach 2 GiB.
             let first = if mib < 2048 { tensorflow.time(&work) } else { Duration::MAX };
             [plugin.time(&work), first, ray.time(&work), best]
@@ -96,7 +109,7 @@ async fn beside_peers(plugin: &mut Python, limit: &Channel) {
         .await;
         let rate = |took: Duration| match took {
             Duration::MAX => "cannot".to_owned(),
-            _ => format!("{:.0} MiB/s", mib as f64 / took.as_secs_f64()),
+            _ => format!("{:.0} MiB/s", (clients * mib) as f64 / took.as_secs_f64()),
         };
         let (ratio, share) = (first.min(second).div_duration_f64(ours), best.div_duration_f64(ours) * 100.0);
         let [ours, first, second, best] = [ours, first, second, best].map(rate);
@@ -104,7 +117,7 @@ async fn beside_peers(plugin: &mut Python, limit: &Channel) {
     }
 }
 
-async fn beside_in_process(name: &str, work: &str, plugin: &mut Python, in_process: &mut Python) {
+async fn beside_in_process(name: &str, work: &str, plugin: &mut Team, in_process: &mut Team) {
     let [ours, best] = in_turns(9, async || [plugin.time(work), in_process.time(work)]).await;
     println!("| {name} | {} | {} | {:+.1}% |", brief(ours), brief(best), (ours.div_duration_f64(best) - 1.0) * 100.0);
 }
@@ -116,40 +129,45 @@ pub async fn run() {
         Command::new(env!("CARGO_BIN_EXE_tpud")).arg("credentials").arg(&credentials).args(["--user", "alice"]),
     );
     let daemon = Server::tpud(&format!(
-        "--plugin-option cpu_device_count=4 --library {} --credentials {} --compute-users alice",
+        "--plugin-option cpu_device_count={DEVICES} --library {} --credentials {} --compute-users alice",
         library.display(),
         credentials.display()
     ));
     let limit = Server::bare_with(Some(&credentials));
     daemon.unix_channel().await;
-    let through = |address: &str| Python::start(leasing(address, &credentials).args(CONTENDER).arg("jax"));
-
-    let mut plugin = through(&daemon.address);
-    beside_peers(&mut plugin, &bare_stream(&limit, &credentials).await).await;
-
-    table("Work | tpud | In process | More");
-    let mut command = Python::command("peers");
-    let mut in_process =
-        Python::start(command.args(CONTENDER).arg("jax").arg(library).arg(r#"{"cpu_device_count": 4}"#));
-    // The width of network whose step is nearest to 10 ms on this machine.
-    let widths = (2..=8).map(|blocks| format!("training {}", blocks * 128));
-    let training = widths.min_by_key(|work| in_process.time(work).abs_diff(STEP)).unwrap();
-    beside_in_process("Training step with a fresh batch", &training, &mut plugin, &mut in_process).await;
-    beside_in_process("Step with 1,000 arrays on 4 devices", "many_arrays", &mut plugin, &mut in_process).await;
-    drop(plugin);
-
     let far = free_address();
     let (address, target) = (far.clone(), daemon.address.clone());
     std::thread::spawn(|| relay(address, target, Duration::from_millis(20)));
-    beside_in_process("Training step, 20 ms away", &training, &mut through(&far), &mut in_process).await;
+
+    for clients in [1, DEVICES] {
+        println!("\n### Clients at once: {clients}");
+        let devices = DEVICES / clients;
+        let through =
+            |address: &str| Team::start(clients, leasing(address, &credentials, devices).args(CONTENDER).arg("jax"));
+        let mut plugin = through(&daemon.address);
+        beside_peers(&mut plugin, &join_all((0..clients).map(|_| bare_stream(&limit, &credentials))).await).await;
+
+        table("Work | tpud | In process | More");
+        let options = format!(r#"{{"cpu_device_count": {devices}}}"#);
+        let mut in_process =
+            Team::start(clients, Python::command("peers").args(CONTENDER).arg("jax").arg(&library).arg(options));
+        // The width of network whose step, with the cores to itself, is nearest to 10 ms on this machine.
+        let widths = (2..=8).map(|blocks| format!("training {}", blocks * 128));
+        let training = widths.min_by_key(|work| in_process.time(work).abs_diff(STEP * clients as u32)).unwrap();
+        beside_in_process("Training step with a fresh batch", &training, &mut plugin, &mut in_process).await;
+        beside_in_process("Step with 1,000 arrays on each device", "many_arrays", &mut plugin, &mut in_process).await;
+        drop(plugin);
+        beside_in_process("Training step, 20 ms away", &training, &mut through(&far), &mut in_process).await;
+    }
 
     let script = "import time; started = time.perf_counter(); import jax; int(jax.numpy.arange(3).sum()); \
                   print(time.perf_counter() - started)";
-    let first_result = |command: &mut Command| {
-        Duration::from_secs_f64(Python::start(command.args(["-c", script])).line().parse().unwrap())
-    };
+    let first_result = |command: &mut Command| Python::start(command.args(["-c", script])).seconds();
     let [ours, best] = in_turns(9, async || {
-        [first_result(&mut leasing(&daemon.address, &credentials)), first_result(&mut Python::command("peers"))]
+        [
+            first_result(&mut leasing(&daemon.address, &credentials, DEVICES)),
+            first_result(&mut Python::command("peers")),
+        ]
     })
     .await;
     println!(

@@ -1,6 +1,9 @@
 //! Every other call and command, on a small slice and on the largest with 2,000 leases.
 
-use std::{process::Command, time::Duration};
+use std::{
+    process::Command,
+    time::{Duration, Instant},
+};
 
 use prost::Message;
 use tpud::{
@@ -10,11 +13,11 @@ use tpud::{
 
 use crate::support::{
     Server, bare, chips, hour,
-    measure::{brief, repeat, time_command, timed},
+    measure::{brief, in_turns, repeat, time_command, timed},
     table,
 };
 
-fn calls() -> [(&'static str, Vec<u8>); 11] {
+fn calls() -> [(&'static str, Vec<u8>); 14] {
     let fit = |count| v1::CheckFitRequest { chips: Some(count), ..Default::default() }.encode_to_vec();
     [
         ("/tpud.v1.TopologyService/ListPlatforms", Vec::new()),
@@ -31,6 +34,9 @@ fn calls() -> [(&'static str, Vec<u8>); 11] {
             v1::GetLeaseRequest { lease_id: "1".into(), ..Default::default() }.encode_to_vec(),
         ),
         ("/tpud.v1.LeaseService/ListLeases", Vec::new()),
+        ("/tpud.v1.LeaseService/ListHistory", Vec::new()),
+        ("/tpud.v1.LeaseService/GetUsage", Vec::new()),
+        ("/tpud.v1.InventoryService/ListProblems", Vec::new()),
         ("/tpud.v1.InventoryService/GetInventory", Vec::new()),
         ("/tpud.v1.InventoryService/CheckFit", fit(4)),
         ("/grpc.health.v1.Health/Check", Vec::new()),
@@ -38,13 +44,15 @@ fn calls() -> [(&'static str, Vec<u8>); 11] {
 }
 
 /// Those that share a row undo each other.
-const COMMANDS: [&[&str]; 11] = [
+const COMMANDS: [&[&str]; 13] = [
     &["topology"],
     &["topology --json"],
     &["platforms"],
     &["status"],
     &["status --json"],
     &["leases"],
+    &["history"],
+    &["usage"],
     &["fit --chips 1"],
     &["renew 1"],
     &["revoke 1 --grace 1h"],
@@ -78,6 +86,31 @@ async fn with_leases(daemon: &Server) -> [(&'static str, Duration); 5] {
         ("`acquire`", repeat(15, acquire).await.p50()),
         ("`release`", repeat(15, release).await.p50()),
     ]
+}
+
+/// Those that have to do with a detached job.
+async fn with_jobs(daemon: &Server) -> [(&'static str, Duration); 4] {
+    let client = daemon.client().await;
+    let command = |line: &str| {
+        let mut command = daemon.command(line);
+        command.env("XDG_STATE_HOME", daemon.folder.path());
+        command
+    };
+    let [submit, logs, cancel] = in_turns(15, async || {
+        let started = Instant::now();
+        let output = command("run --chips 1 --detach -- sleep 600").output().unwrap();
+        let (submit, id) = (started.elapsed(), String::from_utf8(output.stdout).unwrap());
+        let [logs, cancel] =
+            ["logs", "cancel"].map(|verb| time_command(&mut command(&format!("{verb} {}", id.trim()))));
+        [submit, logs, cancel]
+    })
+    .await;
+    let watch = async || {
+        let mut events = client.leases().watch_leases(v1::WatchLeasesRequest::default()).await.unwrap().into_inner();
+        events.message().await.unwrap()
+    };
+    let watch = repeat(100, async || timed(watch()).await).await.p50();
+    [("`run --detach`", submit), ("`logs`", logs), ("`cancel`", cancel), ("WatchLeases, to its first reply", watch)]
 }
 
 async fn tls() -> [Duration; 2] {
@@ -127,7 +160,8 @@ pub async fn run() {
         }
         println!();
     }
-    for ((name, small), (_, large)) in with_leases(&daemons[0]).await.into_iter().zip(with_leases(&daemons[1]).await) {
+    let others = async |daemon| with_leases(daemon).await.into_iter().chain(with_jobs(daemon).await);
+    for ((name, small), (_, large)) in others(&daemons[0]).await.zip(others(&daemons[1]).await) {
         println!("| {name} | {} | {} |", brief(small), brief(large));
     }
     let [first, later] = tls().await;

@@ -44,6 +44,8 @@ def main() -> None:
             "get": (3, lambda: np.asarray(big_on_device)),
             "poll": (1000, lambda: client.inventory(revision)),
             "acquire": (300, lambda: client.acquire(1).release()),
+            "history": (100, lambda: client.history(limit=100)),
+            "usage": (100, client.usage),
         }
         for line in sys.stdin:
             count, work = works[line.strip()]

@@ -1,7 +1,8 @@
 """One contender of `scripts/bench remote`: `jax`, `tensorflow` or `ray`.
 
-For each line that it reads, such as `up 256`, it does that work and prints the time in seconds. `jax` computes wherever
-its environment says or, given a PJRT library and its options as well, on that library in this process.
+For each line that it reads, such as `up 256`, it prepares that work, prints `ready` and waits for another line, so
+that several can start together. Then it does the work and prints the time in seconds. `jax` computes wherever its
+environment says or, given a PJRT library and its options as well, on that library in this process.
 """
 
 import functools
@@ -21,6 +22,11 @@ SMALL = np.ones(4, np.float32)
 STEPS = 100
 
 
+def wait_for_the_others() -> None:
+    print("ready", flush=True)
+    sys.stdin.readline()
+
+
 class Contender:
     """Arrays that are elsewhere. Only `wait` and `get` may wait."""
 
@@ -36,18 +42,22 @@ class Contender:
                 x = self.add(x, one)
             assert self.get(x)[0] == 1001
 
+        wait_for_the_others()
         return seconds(work)
 
     def round_trip(self) -> float:
         x = self.put(SMALL)
+        wait_for_the_others()
         return statistics.median(seconds(lambda: self.get(self.add(x, x))) for _ in range(300))
 
     def up(self, mib: int) -> float:
         array = np.ones(mib << 18, np.float32)
+        wait_for_the_others()
         return seconds(lambda: self.wait(self.put(array)))
 
     def down(self, mib: int) -> float:
         x = self.wait(self.add(self.put(np.ones(mib << 18, np.float32)), self.put(np.float32(1))))
+        wait_for_the_others()
         return seconds(lambda: self.get(x))
 
 
@@ -74,6 +84,7 @@ class Jax(Contender):
         batches = random.normal(size=(STEPS, 256, 256)).astype(np.float32)
         layers = self.wait(self.put(layers))
 
+        wait_for_the_others()
         # The clock runs from one loss to another while later steps are under way, as in a long run.
         losses = []
         for x in batches[:20]:
@@ -107,6 +118,7 @@ class Jax(Contender):
                 arrays = self._decay(arrays)
             self.wait(arrays[0])
 
+        wait_for_the_others()
         return seconds(work) / STEPS
 
 

@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-pub use python::Python;
+pub use python::{Python, Team};
 pub use server::{CPU_PLUGIN, Server, free_address};
 pub use slurm::Slurm;
 use tpud::api::{self, v1};

@@ -39,9 +39,17 @@ impl Python {
         self.1.next().unwrap().unwrap()
     }
 
-    pub fn time(&mut self, work: &str) -> Duration {
-        writeln!(self.0.stdin.as_ref().unwrap(), "{work}").unwrap();
+    fn say(&mut self, line: &str) {
+        writeln!(self.0.stdin.as_ref().unwrap(), "{line}").unwrap();
+    }
+
+    pub fn seconds(&mut self) -> Duration {
         Duration::from_secs_f64(self.line().parse().unwrap())
+    }
+
+    pub fn time(&mut self, work: &str) -> Duration {
+        self.say(work);
+        self.seconds()
     }
 }
 
@@ -49,5 +57,22 @@ impl Drop for Python {
     fn drop(&mut self) {
         drop(self.0.stdin.take());
         self.0.wait().unwrap();
+    }
+}
+
+/// Clients from `benchmarks/remote.py`, which all do the same work at once.
+pub struct Team(Vec<Python>);
+
+impl Team {
+    pub fn start(clients: usize, command: &mut Command) -> Self {
+        Self((0..clients).map(|_| Python::start(command)).collect())
+    }
+
+    /// The slowest client's.
+    pub fn time(&mut self, work: &str) -> Duration {
+        self.0.iter_mut().for_each(|client| client.say(work));
+        self.0.iter_mut().for_each(|client| assert_eq!(client.line(), "ready"));
+        self.0.iter_mut().for_each(|client| client.say("go"));
+        self.0.iter_mut().map(Python::seconds).max().unwrap()
     }
 }
