@@ -9,7 +9,8 @@ use std::{
 use super::{IDLE_LIMIT, NOTICE};
 use crate::{
     lease::{
-        Cause, ChipState, Demand, Driver, Effect, Event, Lease, LeaseId, Machine, Phase, RESTART_GRACE, Scope, Time,
+        Cause, ChipState, Demand, Driver, Effect, Event, Lease, LeaseId, Machine, Phase, Place, RESTART_GRACE, Scope,
+        Time,
     },
     topology::Slot,
 };
@@ -51,6 +52,14 @@ fn own_time(lease: &Lease) -> Duration {
     }
 }
 
+fn set(chips: &mut BTreeSet<Slot>, chip: Slot, member: bool) {
+    if member {
+        chips.insert(chip);
+    } else {
+        chips.remove(&chip);
+    }
+}
+
 impl Auditor {
     pub fn count(&mut self, what: &str) {
         *self.tally.entry(what.to_owned()).or_default() += 1;
@@ -58,48 +67,56 @@ impl Auditor {
 
     /// An event that the machine accepted, and the lease that it answered with.
     pub fn saw(&mut self, now: Time, event: &Event, answer: Option<&Arc<Lease>>) {
-        let set =
-            |set: &mut BTreeSet<Slot>, chip, member| _ = if member { set.insert(chip) } else { set.remove(&chip) };
         match (event, answer) {
             (Event::Acquire { .. } | Event::Attach { .. }, Some(lease)) => {
                 *self.followers.entry(lease.id).or_default() += 1;
                 self.safe_until.insert(lease.id, now + own_time(lease));
             }
-            (Event::Renew(id), Some(lease)) => _ = self.safe_until.insert(*id, now + own_time(lease)),
+            (Event::Renew(id), Some(lease)) => {
+                self.safe_until.insert(*id, now + own_time(lease));
+            }
             (Event::Detach(id, _), _) => {
                 self.followers.entry(*id).and_modify(|count| *count -= 1);
                 self.followers.retain(|_, count| *count > 0);
-                if let Some(lease) =
-                    self.held.get(id).filter(|lease| matches!(lease.request.scope, Scope::Stream { .. }))
+                if let Some(lease) = self.held.get(id)
+                    && matches!(lease.request.scope, Scope::Stream { .. })
                 {
                     self.safe_until.insert(*id, now + own_time(lease));
                 }
             }
             (Event::Cordon { chips, reason }, _) => {
-                chips.iter().for_each(|&chip| set(&mut self.cordoned, chip, reason.is_some()))
+                for &chip in chips {
+                    set(&mut self.cordoned, chip, reason.is_some());
+                }
             }
             (Event::Viewed { host, view }, _) => {
                 for (chip, seen) in (host * view.chips.len()..).zip(&view.chips) {
                     set(&mut self.open, chip, seen.open);
                     set(&mut self.missing, chip, seen.unavailable.is_some());
                 }
-                self.is_spot_preempted = if *host == 0 { view.warnings.is_preempted } else { self.is_spot_preempted };
+                if *host == 0 {
+                    self.is_spot_preempted = view.warnings.is_preempted;
+                }
                 for ((id, _), status) in &view.leases {
                     if matches!(status.driver, Some(Driver::Gone(_))) || status.ended_job.is_some() {
                         self.occupied.retain(|other, lease| other != id || is_a_schedulers(lease));
                     }
-                    match status.load.map(|load| load.is_idle) {
-                        Some(true) => _ = self.idle_since.entry(*id).or_insert(now),
-                        Some(false) => _ = self.idle_since.remove(id),
-                        None => {}
+                    let Some(load) = status.load else { continue };
+                    if load.is_idle {
+                        self.idle_since.entry(*id).or_insert(now);
+                    } else {
+                        self.idle_since.remove(id);
                     }
                 }
             }
             (Event::Release { id, report, .. }, _) => {
                 self.released = Some(*id);
-                self.occupied.retain(|other, lease| {
-                    other != id || !(report.is_gone || is_a_schedulers(lease)) || lease.request.hosted
-                });
+                if let Some(lease) = self.occupied.get(id)
+                    && !lease.request.hosted
+                    && (report.is_gone || is_a_schedulers(lease))
+                {
+                    self.occupied.remove(id);
+                }
             }
             (Event::RevokeByForce { id, .. }, _) => {
                 self.occupied.retain(|other, lease| other != id || lease.request.hosted || is_a_schedulers(lease))
@@ -135,7 +152,8 @@ impl Auditor {
                         self.assigned(now, before, after, lease);
                     }
                     self.granted_at.insert(lease.id, now);
-                    assert!(lease.fence > std::mem::replace(&mut self.last_fence, lease.fence), "fences must rise");
+                    assert!(lease.fence > self.last_fence, "fences must rise");
+                    self.last_fence = lease.fence;
                     if let Scope::Renewed { ttl } = lease.request.scope {
                         self.safe_until.insert(lease.id, now + ttl);
                     }
@@ -152,12 +170,12 @@ impl Auditor {
 
     /// It may have chips of an earmark that stands only if it will not delay that waiter by more than a notice.
     fn check_loan(&mut self, now: Time, before: &Machine, after: &Machine, lease: &Lease) {
-        let Some((id, place)) = before.plan.earmark.as_ref().filter(|_| before.plan.earmark == after.plan.earmark)
-        else {
+        let Some((id, place)) = &before.plan.earmark else { return };
+        if before.plan.earmark != after.plan.earmark {
             return;
-        };
-        let (waiter, is_there) =
-            (after.lease(*id).unwrap(), |it: &Lease| it.chips.iter().any(|chip| place.contains(chip)));
+        }
+        let waiter = after.lease(*id).unwrap();
+        let is_there = |it: &Lease| it.chips.iter().any(|chip| place.contains(chip));
         let was_idle_for_it = lease.chips.iter().any(|chip| place.contains(chip) && before.free().contains(*chip));
         // Its owner's more urgent job takes its place in line, which leaves it behind others for that one step.
         let was_displaced = waiter.turn.is_none()
@@ -222,8 +240,10 @@ impl Auditor {
     }
 
     fn ended(&mut self, now: Time, lease: &Lease, cause: Cause) {
-        let (was_held, safe_until) = (self.held.remove(&lease.id).is_some(), self.safe_until.remove(&lease.id));
-        let (followers, noticed_at) = (self.followers.remove(&lease.id), self.noticed_at.remove(&lease.id));
+        let was_held = self.held.remove(&lease.id).is_some();
+        let safe_until = self.safe_until.remove(&lease.id);
+        let followers = self.followers.remove(&lease.id);
+        let noticed_at = self.noticed_at.remove(&lease.id);
         let is_stream = matches!(lease.request.scope, Scope::Stream { .. });
         self.ended.insert(lease.id);
         let was_withdrawn = lease.volatile.withdrawn.is_some() && self.released == Some(lease.id);
@@ -246,7 +266,9 @@ impl Auditor {
                 assert_ne!(lease.request.scope, Scope::UntilReleased);
             }
             // Its caller never learnt of it.
-            Cause::HungUp if is_a_schedulers(lease) => _ = self.occupied.remove(&lease.id),
+            Cause::HungUp if is_a_schedulers(lease) => {
+                self.occupied.remove(&lease.id);
+            }
             Cause::Expired => assert!(safe_until.is_some_and(|until| until <= now), "expired early"),
             Cause::HungUp => {
                 assert_eq!(followers, None, "someone was still attached");
@@ -288,13 +310,11 @@ impl Auditor {
                 continue;
             }
             assert!(!machine.grid.fits(&request.demand, &grantable), "waiter {} could run", waiter.id);
-            if machine.grid.fits(&request.demand, &attainable) && std::mem::take(&mut is_first) {
-                let earmark = machine
-                    .plan
-                    .earmark
-                    .as_ref()
-                    .filter(|(id, place)| *id == waiter.id && attainable.contains_all(place));
-                assert!(earmark.is_some(), "the first waiter, {}, has no earmark: {:?}", waiter.id, machine.plan);
+            if is_first && machine.grid.fits(&request.demand, &attainable) {
+                is_first = false;
+                let is_its_own = |(id, place): &(LeaseId, Place)| *id == waiter.id && attainable.contains_all(place);
+                let has_earmark = machine.plan.earmark.as_ref().is_some_and(is_its_own);
+                assert!(has_earmark, "the first waiter, {}, has no earmark: {:?}", waiter.id, machine.plan);
             }
         }
         assert!(!is_first || machine.plan.earmark.is_none(), "an earmark for nobody: {:?}", machine.plan);

@@ -18,7 +18,9 @@ fn a_light_user_goes_before_a_sweep_unless_waiters_go_by_arrival() {
     for (half_life, place) in [(Some(WEEK), 0), (None, 6)] {
         let mut bench = Bench::new("v4-8", None);
         bench.machine.policy.half_life = half_life;
-        (0..10).for_each(|_| _ = bench.ask(request("sweep", 1)));
+        for _ in 0..10 {
+            bench.ask(request("sweep", 1));
+        }
         bench.pass(MINUTE);
         let light = bench.ask(request("light", 1));
         assert_eq!(order(&bench)[place], light);
@@ -40,7 +42,9 @@ fn a_users_priority_passes_nobody_elses_job_and_an_admins_passes_all() {
 fn lighter_users_starve_neither_a_large_job_nor_a_small_one() {
     for (chips, most_rounds) in [(4, 4), (1, MOST_OVERTAKES + 1)] {
         let mut bench = Bench::new("v4-8", None);
-        (0..4).for_each(|_| _ = bench.ask(request("heavy", 1)));
+        for _ in 0..4 {
+            bench.ask(request("heavy", 1));
+        }
         bench.pass(MINUTE);
         let heavy = bench.ask(request("heavy", chips));
         let round = |number: usize| {
@@ -65,8 +69,8 @@ fn earmarked_chips_are_lent_only_to_jobs_that_will_be_out_of_the_way() {
         Request { preemptible: true, ..request("c", 1) },
     ];
     let refused = refused.map(|request| bench.ask(request));
-    let (short, yielding) =
-        (bench.ask(job("c", 1, Some(60))), bench.ask(Request { preemptible: true, ..job("c", 1, None) }));
+    let short = bench.ask(job("c", 1, Some(60)));
+    let yielding = bench.ask(Request { preemptible: true, ..job("c", 1, None) });
     assert!(bench.is_active(short) && bench.is_active(yielding) && !refused.iter().any(|&id| bench.is_active(id)));
     let waiter = bench.machine.lease(large).unwrap();
     assert_eq!(bench.machine.expected_start(waiter, bench.now.time), Some(MINUTE * 60));
@@ -83,9 +87,8 @@ fn earmarked_chips_are_lent_only_to_jobs_that_will_be_out_of_the_way() {
 fn only_jobs_that_can_be_taken_back_are_outside_the_cap() {
     let mut bench = Bench::new("v4-8", Some(1));
     bench.ask(request("a", 1));
-    let (claimed, real) =
-        (Request { preemptible: true, ..request("a", 1) }, Request { preemptible: true, ..job("a", 2, None) });
-    let (claimed, real) = (bench.ask(claimed), bench.ask(real));
+    let claimed = bench.ask(Request { preemptible: true, ..request("a", 1) });
+    let real = bench.ask(Request { preemptible: true, ..job("a", 2, None) });
     assert!(!bench.is_active(claimed) && bench.is_active(real));
 }
 

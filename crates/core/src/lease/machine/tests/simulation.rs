@@ -58,7 +58,10 @@ impl World {
     }
 
     fn some_request(&mut self) -> Event {
-        let (own, wait, limit, rng) = (self.span(), self.span(), self.span(), &mut self.rng);
+        let own = self.span();
+        let wait = self.span();
+        let limit = self.span();
+        let rng = &mut self.rng;
         let mut request =
             request(rng.choice(["a", "b", "c"]).unwrap(), rng.choice([1, 1, 1, 2, 2, 3, 4, 4, 8, 16]).unwrap());
         match rng.u8(..10) {
@@ -73,7 +76,8 @@ impl World {
             Scope::Renewed { ttl: own + Duration::from_secs(1) }
         };
         request.request_id = rng.bool().then(|| Secret::new(&rng.u8(..40).to_string()));
-        (request.hosted, request.preemptible) = (rng.u8(..5) == 0, rng.u8(..3) == 0);
+        request.hosted = rng.u8(..5) == 0;
+        request.preemptible = rng.u8(..3) == 0;
         request.job = (!request.hosted && rng.u8(..5) == 0).then_some(JOB);
         request.supervised = request.job.is_some() || rng.bool();
         request.time_limit = (!limit.is_zero() && rng.u8(..3) > 0).then_some(limit);
@@ -134,7 +138,8 @@ impl World {
             62..64 => Event::Revoke { id: self.some_lease(|_| true), message: "why".into(), grace: Some(self.span()) },
             64..66 => Event::Cordon { chips: vec![chip], reason: (self.rng.u8(..8) == 0).then(|| "why".into()) },
             66..72 => {
-                let (open, unavailable) = (self.rng.u8(..8) == 0, (self.rng.u8(..20) == 0).then(|| "gone".into()));
+                let open = self.rng.u8(..8) == 0;
+                let unavailable = (self.rng.u8(..20) == 0).then(|| "gone".into());
                 seeing(&self.machine, chip, Observation { open, unavailable, ..Default::default() })
             }
             72..77 => self.news(|lease| lease.phase == Phase::Preparing, Driver::Open),
@@ -158,7 +163,9 @@ impl World {
             3 => self.now.time += Duration::from_secs(3600),
             _ => {}
         }
-        let (event, before, mut out) = (self.some_event(), self.machine.clone(), Outbox::default());
+        let event = self.some_event();
+        let before = self.machine.clone();
+        let mut out = Outbox::default();
         let Ok(answer) = self.machine.apply(self.now, &event, &mut out) else {
             assert!(out.records.is_empty() && out.effects.is_empty() && self.machine.revision == before.revision);
             return self.auditor.count("refused");
@@ -212,8 +219,8 @@ impl World {
         let mut out = Outbox::default();
         self.machine = self.blank.clone();
         for chip in self.machine.reach() {
-            let (open, unavailable) =
-                (self.auditor.open.contains(&chip), self.auditor.missing.contains(&chip).then(|| "gone".into()));
+            let open = self.auditor.open.contains(&chip);
+            let unavailable = self.auditor.missing.contains(&chip).then(|| "gone".into());
             let observation = Observation { open, unavailable, ..Default::default() };
             self.machine.apply(self.now, &seeing(&self.machine, chip, observation), &mut out).unwrap();
         }
@@ -233,7 +240,9 @@ fn every_promise_holds_through_crashes_and_clock_jumps() {
         let run =
             std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| (0..STEPS_A_SEED).for_each(|_| world.step())));
         assert!(run.is_ok(), "seed {seed} failed");
-        world.auditor.tally.into_iter().for_each(|(what, count)| *tally.entry(what).or_default() += count);
+        for (what, count) in world.auditor.tally {
+            *tally.entry(what).or_default() += count;
+        }
     }
     println!("{steps} steps: {tally:?}");
     assert!(

@@ -47,16 +47,23 @@ impl Outcome {
     }
 
     fn note_start(&mut self, job: &Job, waited: Duration) {
-        self.light_waits.extend((job.owner != "sweep").then_some(waited));
+        if job.owner != "sweep" {
+            self.light_waits.push(waited);
+        }
         self.used_chip_seconds += job.chips as f64 * job.runs_for.as_secs_f64();
     }
 
     /// By arrival, with backfill. The first job that does not fit keeps the place with most free chips until it starts.
     fn play_as_released(&mut self, jobs: &[Job]) {
         let machine = Bench::new("v6e-8", None).machine;
-        let (grid, whole_host, mut free) = (machine.grid(), machine.free(), machine.free());
-        let (mut queue, mut ends) = ((0..jobs.len()).collect_vec(), BTreeSet::<(Duration, usize, Place)>::new());
-        let (mut now, mut arrived, mut earmark) = (Duration::ZERO, 0, None::<(usize, Place)>);
+        let grid = machine.grid();
+        let whole_host = machine.free();
+        let mut free = machine.free();
+        let mut queue = (0..jobs.len()).collect_vec();
+        let mut ends = BTreeSet::<(Duration, usize, Place)>::new();
+        let mut now = Duration::ZERO;
+        let mut arrived = 0;
+        let mut earmark: Option<(usize, Place)> = None;
         while let Some(next) =
             jobs.get(arrived).map(|job| job.arrives).into_iter().chain(ends.first().map(|end| end.0)).min()
         {
@@ -65,7 +72,8 @@ impl Outcome {
                 Some(job) if job.arrives == now => arrived += 1,
                 _ => free.set_all(&ends.pop_first().unwrap().2, true),
             }
-            let (mut offer, earlier) = (free.clone(), earmark.take());
+            let mut offer = free.clone();
+            let earlier = earmark.take();
             queue.retain(|&number| {
                 let job = &jobs[number];
                 let demand = Demand::Any { size: Size::Count(job.chips), host: None };
@@ -93,8 +101,12 @@ impl Outcome {
     fn play(&mut self, jobs: &[Job], gives_limits: bool) {
         let mut bench = Bench::new("v6e-8", None);
         let policy = &mut bench.machine.policy;
-        (policy.half_life, policy.waiters, policy.leases_per_user) = (Some(WEEK), jobs.len(), jobs.len());
-        let (mut arrivals, mut by_id, mut ends) = (jobs.iter().peekable(), BTreeMap::new(), BTreeSet::new());
+        policy.half_life = Some(WEEK);
+        policy.waiters = jobs.len();
+        policy.leases_per_user = jobs.len();
+        let mut arrivals = jobs.iter().peekable();
+        let mut by_id = BTreeMap::new();
+        let mut ends = BTreeSet::new();
         while let Some(next) =
             arrivals.peek().map(|job| job.arrives).into_iter().chain(ends.first().map(|&(at, _)| at)).min()
         {
@@ -129,7 +141,8 @@ impl Outcome {
 fn compare(sizes: [&[usize]; 2]) -> [Outcome; 3] {
     let mut outcomes = <[Outcome; 3]>::default();
     for seed in 0..(steps() as u64 / 10_000).max(20) {
-        let ([released, fair, limited], jobs) = (&mut outcomes, trace(1000 + seed, sizes));
+        let [released, fair, limited] = &mut outcomes;
+        let jobs = trace(1000 + seed, sizes);
         released.play_as_released(&jobs);
         fair.play(&jobs, false);
         limited.play(&jobs, true);

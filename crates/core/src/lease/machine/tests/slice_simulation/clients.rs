@@ -44,14 +44,16 @@ fn process(pid: u32) -> Process {
 
 impl World {
     pub(super) fn start_something(&mut self) {
-        let (host, pid) = (self.rng.usize(..HOSTS), self.next_pid());
+        let host = self.rng.usize(..HOSTS);
+        let pid = self.next_pid();
         let on_host = Demand::Any { size: Size::Count(self.rng.choice([1, 2, 4]).unwrap()), host: Some(host) };
         let plain = Request { demand: on_host, request_id: Some(Secret::new(&pid.to_string())), ..request("a", 1) };
         match self.rng.u8(..4) {
             0 => self.start(pid, host, Request { hosted: true, ..plain }, None),
             1 => self.start(pid, host, Request { job: Some(process(pid)), ..plain }, None),
             _ => {
-                let (launch, barrier) = (pid.to_string().into(), Duration::from_secs(600));
+                let launch = pid.to_string().into();
+                let barrier = Duration::from_secs(600);
                 let gang = Gang { name: "g".into(), command: "c".into(), launch, barrier, reports_success: true };
                 let request = Request { gang: Some(gang), ..request("b", self.rng.choice([4, 8, 8, 16]).unwrap()) };
                 self.launches.insert(pid, Launch::default());
@@ -84,34 +86,38 @@ impl World {
         let seat = self.seat(pid);
         let client = self.clients.remove(&pid).unwrap();
         self.hosts[client.host].machine.jobs.remove(&pid);
-        if let Some(id) = client.lease.filter(|_| client.is_attached) {
+        if client.is_attached
+            && let Some(id) = client.lease
+        {
             self.send(Event::Detach(id, seat)).unwrap();
         }
     }
 
     pub(super) fn kill(&mut self, pid: u32) {
-        self.clients[&pid].launch.inspect(|launch| self.launches.get_mut(launch).unwrap().is_harmed = true);
+        if let Some(launch) = self.clients[&pid].launch {
+            self.launches.get_mut(&launch).unwrap().is_harmed = true;
+        }
         self.exit(pid);
     }
 
     /// Does whatever this client would do next. `may_finish` lets a job that runs come to its end.
     pub(super) fn act(&mut self, pid: u32, may_finish: bool) {
-        let Client { host, is_attached, stage, .. } = &self.clients[&pid];
-        let (host, is_served) = (*host, self.is_served(*host));
+        let Client { host, is_attached, ref stage, .. } = self.clients[&pid];
         match stage.clone() {
             _ if self.hosts[host].machine.killed.contains(&pid) => self.kill(pid),
             Stage::Telling(report) => self.tell(pid, report),
             Stage::Running if may_finish => self.finish(pid),
-            _ if !is_served => {}
-            _ if *is_attached => self.hear(pid),
+            _ if !self.is_served(host) => {}
+            _ if is_attached => self.hear(pid),
             _ => self.call(pid),
         }
     }
 
     fn call(&mut self, pid: u32) {
-        let Client { host, request, lease, launch, .. } = &self.clients[&pid];
-        let (host, request, wait, boot_id) =
-            (*host, request.clone(), Duration::from_secs(300), Some(self.boot_id(*host)));
+        let Client { host, ref request, lease, launch, .. } = self.clients[&pid];
+        let request = request.clone();
+        let wait = Duration::from_secs(300);
+        let boot_id = Some(self.boot_id(host));
         let beacon = Some(([10, 0, 0, host as u8], 1).into());
         let rank = launch.map(|_| Rank {
             attempt: pid.into(),
@@ -120,14 +126,17 @@ impl World {
             ..Rank::joining(process(pid))
         });
         let secret = Secret::new(&self.rng.u64(..).to_string());
-        let answer = self.send(match (*lease, rank) {
+        let answer = self.send(match (lease, rank) {
             (Some(id), rank) => Event::Attach { id, wait: Duration::ZERO, rank: rank.map(|rank| (host, rank)) },
             (None, Some(rank)) => Event::Join { request, wait, secret, host, rank },
             (None, None) => Event::Acquire { request, wait, secret, boot_id },
         });
         let client = self.clients.get_mut(&pid).unwrap();
         match answer {
-            Ok(Some(lease)) if lease.ending().is_none() => (client.lease, client.is_attached) = (Some(lease.id), true),
+            Ok(Some(lease)) if lease.ending().is_none() => {
+                client.lease = Some(lease.id);
+                client.is_attached = true;
+            }
             Ok(None) => self.leave_as_not_needed(pid),
             Err(error) if error.reason == Some(tpud_api::error::Reason::HostNotNeeded) => self.leave_as_not_needed(pid),
             _ => self.give_up(pid),
@@ -136,7 +145,8 @@ impl World {
 
     fn hear(&mut self, pid: u32) {
         let Client { host, lease, launch, stage, request, .. } = &self.clients[&pid];
-        let (host, machine) = (*host, self.leader.as_ref().unwrap());
+        let host = *host;
+        let machine = self.leader.as_ref().unwrap();
         let Ok(lease) = machine.live_lease(lease.unwrap()).cloned() else {
             self.clients.get_mut(&pid).unwrap().is_attached = false;
             return self.call(pid);
@@ -170,17 +180,23 @@ impl World {
     /// Its lease has ended, or was refused.
     fn give_up(&mut self, pid: u32) {
         let client = &self.clients[&pid];
-        if let Some(launch) = client.launch.filter(|_| client.stage == Stage::Running) {
+        if client.stage == Stage::Running
+            && let Some(launch) = client.launch
+        {
             assert!(self.launches[&launch].is_harmed, "a rank is ended, and nothing has gone wrong");
         }
         self.kill(pid);
     }
 
     fn finish(&mut self, pid: u32) {
-        let (client, has_failed) = (self.clients.get_mut(&pid).unwrap(), self.rng.u8(..8) == 0);
+        let client = self.clients.get_mut(&pid).unwrap();
+        let has_failed = self.rng.u8(..8) == 0;
         if let Some(launch) = client.launch.and_then(|launch| self.launches.get_mut(&launch)) {
-            launch.is_harmed |= has_failed;
-            launch.succeeded_on.extend((!has_failed).then_some(client.host));
+            if has_failed {
+                launch.is_harmed = true;
+            } else {
+                launch.succeeded_on.insert(client.host);
+            }
         }
         self.hosts[client.host].machine.jobs.insert(pid, Vec::new());
         let failure = has_failed.then(|| "exit status 1".into());
@@ -189,15 +205,16 @@ impl World {
 
     fn tell(&mut self, pid: u32, report: JobReport) {
         let Client { host, lease, launch, .. } = self.clients[&pid];
-        let (id, is_served) = (lease.unwrap(), self.is_served(host));
+        let id = lease.unwrap();
+        let is_served = self.is_served(host);
         let event = match (launch, &mut self.hosts[host].agent) {
             (Some(_), _) if is_served => Event::RankEnded { id, host, report },
             (None, _) if is_served => Event::Release { id, by: None, report },
             (None, _) => return self.exit(pid),
             (Some(launch), agent) => {
-                let held =
-                    agent.as_ref().and_then(|agent| agent.held().leases.into_iter().find(|lease| lease.id == id));
-                if let Some((agent, lease)) = agent.as_mut().zip(held) {
+                if let Some(agent) = agent
+                    && let Some(lease) = agent.held().leases.into_iter().find(|lease| lease.id == id)
+                {
                     agent.keep_outcome(lease.key(), report);
                     self.hosts[host].remember();
                     self.launches.get_mut(&launch).unwrap().kept_on.insert(host);
@@ -212,12 +229,13 @@ impl World {
     }
 
     pub(super) fn granted(&mut self, lease: &Arc<Lease>) {
-        assert!(lease.fence > std::mem::replace(&mut self.last_fence, lease.fence), "fences must rise");
+        assert!(lease.fence > self.last_fence, "fences must rise");
+        self.last_fence = lease.fence;
         assert_eq!(lease.chips.len(), lease.request.demand.chip_count());
         let others = self.clients.values().filter(|client| client.stage == Stage::Running && !client.request.hosted);
-        for earlier in others.filter_map(|client| self.grants.get(&client.lease?).zip(Some(client.host))) {
-            let (earlier, host) = earlier;
-            let is_shared = |chip| chip / CHIPS == host && earlier.chips.contains(chip);
+        for client in others {
+            let Some(earlier) = client.lease.and_then(|id| self.grants.get(&id)) else { continue };
+            let is_shared = |chip| chip / CHIPS == client.host && earlier.chips.contains(chip);
             assert!(!lease.chips.iter().any(is_shared), "a job still runs there");
         }
         self.grants.insert(lease.id, lease.clone());

@@ -46,7 +46,8 @@ impl SimulatedHost {
 
     /// Lets whatever takes time come to its end.
     pub fn catch_up(&mut self, drivers_crash: bool) {
-        (self.unchecked, self.is_trying) = Default::default();
+        self.unchecked = [false; CHIPS];
+        self.is_trying = false;
         for driver in self.drivers.values_mut().filter(|driver| !matches!(driver.state, Driver::Gone(_))) {
             driver.state = match (driver.is_stopping, drivers_crash) {
                 (true, _) => Driver::Gone(None),
@@ -57,14 +58,18 @@ impl SimulatedHost {
     }
 
     pub fn lose_daemon(&mut self) {
-        (self.drivers, self.in_use, self.unchecked, self.is_trying) = Default::default();
+        self.drivers.clear();
+        self.in_use = [false; CHIPS];
+        self.unchecked = [false; CHIPS];
+        self.is_trying = false;
     }
 }
 
 impl Host for SimulatedHost {
     fn look(&mut self, is_in_use: &dyn Fn(usize) -> bool, afresh: bool) {
         for index in 0..CHIPS {
-            self.unchecked[index] |= std::mem::replace(&mut self.in_use[index], is_in_use(index)) && !is_in_use(index);
+            self.unchecked[index] |= self.in_use[index] && !is_in_use(index);
+            self.in_use[index] = is_in_use(index);
         }
         self.is_trying |= afresh;
     }

@@ -43,7 +43,9 @@ struct Member {
 
 impl Member {
     fn remember(&mut self) {
-        self.agent.as_ref().inspect(|agent| self.memory = agent.recollection());
+        if let Some(agent) = &self.agent {
+            self.memory = agent.recollection();
+        }
     }
 }
 
@@ -63,10 +65,19 @@ struct World {
 
 impl World {
     fn new(seed: u64) -> Self {
-        let (leader, etcd, clients, launches, grants, last_pid, last_fence, tally) = Default::default();
-        let (rng, now) = (Rng::with_seed(seed), Now { time: Duration::ZERO, wall: SystemTime::UNIX_EPOCH });
-        let hosts = (0..HOSTS).map(|_| Member::default()).collect();
-        Self { rng, now, leader, etcd, hosts, clients, launches, grants, last_pid, last_fence, tally }
+        Self {
+            rng: Rng::with_seed(seed),
+            now: Now { time: Duration::ZERO, wall: SystemTime::UNIX_EPOCH },
+            leader: None,
+            etcd: BTreeMap::new(),
+            hosts: (0..HOSTS).map(|_| Member::default()).collect(),
+            clients: BTreeMap::new(),
+            launches: Launches::new(),
+            grants: BTreeMap::new(),
+            last_pid: 0,
+            last_fence: 0,
+            tally: BTreeSet::new(),
+        }
     }
 
     fn boot_id(&self, host: usize) -> Arc<str> {
@@ -83,6 +94,13 @@ impl World {
         assert!(answer.is_ok() || (out.records.is_empty() && out.effects.is_empty()));
         self.conclude(out);
         answer
+    }
+
+    /// For an event that cannot be refused, and is lost if there is no leader.
+    fn tell_leader(&mut self, event: Event) {
+        if self.leader.is_some() {
+            self.send(event).unwrap();
+        }
     }
 
     fn conclude(&mut self, out: Outbox) {
@@ -109,10 +127,9 @@ impl World {
         let leader = self.leader.as_ref().unwrap();
         assert!(leader.holders().flat_map(|lease| lease.chips.iter()).all_unique(), "a chip is in two leases");
         for host in out.reassigned {
-            self.hosts[host]
-                .session
-                .iter_mut()
-                .for_each(|session| session.assignments.push_back(leader.assignment(host)));
+            if let Some(session) = &mut self.hosts[host].session {
+                session.assignments.push_back(leader.assignment(host));
+            }
         }
     }
 
@@ -124,20 +141,24 @@ impl World {
         let cut =
             self.clients.iter().filter(|(_, it)| it.host == host && it.is_attached).map(|(&pid, _)| pid).collect_vec();
         for pid in cut {
-            let (seat, client) = (self.seat(pid), self.clients.get_mut(&pid).unwrap());
+            let seat = self.seat(pid);
+            let client = self.clients.get_mut(&pid).unwrap();
             client.is_attached = false;
             let id = client.lease.unwrap();
             // The reply that named its lease may have been lost too.
-            client.lease.take_if(|id| !self.etcd.contains_key(&(0, *id)) && client.stage == Stage::Asking);
-            client.lease.take_if(|_| client.stage == Stage::Asking && self.rng.bool());
-            self.leader.is_some().then(|| self.send(Event::Stranded(id, seat)));
+            if client.stage == Stage::Asking && (!self.etcd.contains_key(&(0, id)) || self.rng.bool()) {
+                client.lease = None;
+            }
+            self.tell_leader(Event::Stranded(id, seat));
         }
-        self.leader.is_some().then(|| self.send(Event::HostSilent(host)));
+        self.tell_leader(Event::HostSilent(host));
     }
 
     fn lose_leader(&mut self) {
         self.leader = None;
-        (0..HOSTS).for_each(|host| self.end_session(host));
+        for host in 0..HOSTS {
+            self.end_session(host);
+        }
     }
 
     fn lose_daemon(&mut self, host: usize) {
@@ -152,7 +173,9 @@ impl World {
 
     fn reboot(&mut self, host: usize) {
         self.lose_daemon(host);
-        self.pids_on(host).into_iter().for_each(|pid| self.kill(pid));
+        for pid in self.pids_on(host) {
+            self.kill(pid);
+        }
         self.hosts[host].machine.boot += 1;
         self.hosts[host].machine.foreign.clear();
     }
@@ -161,7 +184,8 @@ impl World {
         self.now.wall += Duration::from_secs(1);
         let names = Hosts::Slice((0..HOSTS).map(|host| format!("host-{host}")).collect());
         let first_revision = self.now.wall.duration_since(SystemTime::UNIX_EPOCH).unwrap().as_micros() as u64;
-        let (mut leader, mut out) = (machine_on(names, "v4-32", None, first_revision), Outbox::default());
+        let mut leader = machine_on(names, "v4-32", None, first_revision);
+        let mut out = Outbox::default();
         leader.restore(self.now, self.etcd.values().cloned().collect(), "", &mut out);
         self.leader = Some(leader);
         self.conclude(out);
@@ -169,14 +193,17 @@ impl World {
 
     /// Takes a host one step towards having a daemon with a session, or lets that do its work.
     fn run_daemon(&mut self, host: usize) {
-        let (boot_id, member) = (self.boot_id(host), &mut self.hosts[host]);
+        let boot_id = self.boot_id(host);
+        let member = &mut self.hosts[host];
         let agent = member
             .agent
             .get_or_insert_with(|| Agent::new(host, host * CHIPS..(host + 1) * CHIPS, member.memory.clone()));
         if let Some(session) = &mut member.session {
             // Each replaces the one before it, so any but the last may be skipped.
             let count = self.rng.usize(..=session.assignments.len());
-            session.assignments.drain(..count).next_back().into_iter().for_each(|assignment| agent.assign(assignment));
+            if let Some(assignment) = session.assignments.drain(..count).next_back() {
+                agent.assign(assignment);
+            }
         }
         let view = Arc::new(agent.work(&mut member.machine, false));
         assert!((0..CHIPS).all(|index| member.machine.openers(index) <= 1), "a chip is open twice");
@@ -197,7 +224,9 @@ impl World {
         let count = self.rng.usize(..=session.views.len());
         let last = session.views.drain(..count).next_back();
         if let Some(view) = last {
-            (0..self.rng.u8(1..3)).for_each(|_| _ = self.send(Event::Viewed { host, view: view.clone() }).unwrap());
+            for _ in 0..self.rng.u8(1..3) {
+                self.send(Event::Viewed { host, view: view.clone() }).unwrap();
+            }
         }
     }
 
@@ -205,22 +234,22 @@ impl World {
         // The leader asks after the keepers on silent hosts far more often than this.
         for pid in self.clients.keys().copied().collect_vec() {
             let Client { host, lease, launch, .. } = self.clients[&pid];
-            match lease.zip(launch).filter(|_| self.leader.is_some()) {
-                Some((_, launch)) if self.hosts[host].is_cut_off => {
-                    self.launches.get_mut(&launch).unwrap().is_harmed = true
-                }
-                Some((id, _)) => _ = self.send(Event::KeeperHeard { id, host }),
-                None => {}
+            let (Some(id), Some(launch), Some(_)) = (lease, launch, &self.leader) else { continue };
+            if self.hosts[host].is_cut_off {
+                self.launches.get_mut(&launch).unwrap().is_harmed = true;
+            } else {
+                self.tell_leader(Event::KeeperHeard { id, host });
             }
         }
         self.now.time += time;
         self.now.wall += time;
-        self.leader.is_some().then(|| self.send(Event::Tick));
+        self.tell_leader(Event::Tick);
     }
 
     /// What happens where nothing goes wrong.
     fn go_on(&mut self) {
-        let (host, pid) = (self.rng.usize(..HOSTS), self.rng.choice(self.clients.keys().copied()));
+        let host = self.rng.usize(..HOSTS);
+        let pid = self.rng.choice(self.clients.keys().copied());
         match (self.rng.u8(..100), pid) {
             (0..2, _) if self.leader.is_none() => self.elect(),
             (2..25, _) if self.hosts[host].agent.is_some() || self.rng.u8(..10) == 0 => self.run_daemon(host),
@@ -235,7 +264,8 @@ impl World {
     }
 
     fn step(&mut self) {
-        let (host, pid) = (self.rng.usize(..HOSTS), self.rng.choice(self.clients.keys().copied()));
+        let host = self.rng.usize(..HOSTS);
+        let pid = self.rng.choice(self.clients.keys().copied());
         match (self.rng.u16(..1500), pid) {
             (0..40, _) if self.clients.len() < 8 => self.start_something(),
             (40..42, _) => self.lose_leader(),
@@ -249,9 +279,15 @@ impl World {
             (51..58, _) => self.hosts[host].is_cut_off = false,
             (58, Some(pid)) => self.kill(pid),
             (59..62, _) => self.hosts[host].machine.catch_up(true),
-            (62, _) if self.hosts[host].machine.openers(0) == 0 => _ = self.hosts[host].machine.foreign.insert(0),
+            (62, _) if self.hosts[host].machine.openers(0) == 0 => {
+                self.hosts[host].machine.foreign.insert(0);
+            }
             (63..73, _) => self.hosts[host].machine.foreign.clear(),
-            (73..76, _) => (0..self.rng.u8(..5)).for_each(|_| self.pass(Duration::from_secs(31))),
+            (73..76, _) => {
+                for _ in 0..self.rng.u8(..5) {
+                    self.pass(Duration::from_secs(31));
+                }
+            }
             _ => self.go_on(),
         }
     }
@@ -280,7 +316,9 @@ impl World {
         });
         assert!(self.hosts.iter().all(|member| member.machine.drivers.is_empty()), "a driver process is left");
         // A launch id is remembered for an hour.
-        (0..150).for_each(|_| self.pass(Duration::from_secs(31)));
+        for _ in 0..150 {
+            self.pass(Duration::from_secs(31));
+        }
         assert_eq!(self.etcd.keys().filter(|(kind, _)| *kind < 2).count(), 1, "a record is left");
     }
 }
