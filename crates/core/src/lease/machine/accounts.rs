@@ -41,16 +41,21 @@ impl Step<'_> {
         if lease.fence == 0 || lease.account.is_closed {
             return;
         }
-        let (now, due) = (self.now.wall, lease.uncharged(until));
+        let now = self.now.wall;
+        let due = lease.uncharged(until);
         lease.account.chip_seconds += due;
         lease.account.charged_until = Some(until);
-        let Some(half_life) = self.machine.policy.half_life.filter(|_| lease.request.owner != Principal::Probe) else {
+        let Some(half_life) = self.machine.policy.half_life else { return };
+        if lease.request.owner == Principal::Probe {
             return;
-        };
+        }
         let owner: Arc<str> = lease.request.owner.name().into();
-        let (earlier, unstored) =
-            self.machine.shares.get(&owner).map_or((0.0, 0.0), |it| (it.0.at(now, half_life), it.1));
-        let (share, mut unstored) = (Share { chip_seconds: earlier + due, as_of: now }, unstored + due);
+        let (earlier, mut unstored) = match self.machine.shares.get(&owner) {
+            Some(&(share, unstored)) => (share.at(now, half_life), unstored),
+            None => (0.0, 0.0),
+        };
+        let share = Share { chip_seconds: earlier + due, as_of: now };
+        unstored += due;
         if unstored > share.chip_seconds * WORTH_STORING {
             self.out.records.push(Record::Share(owner.clone(), Some(share)));
             unstored = 0.0;
@@ -79,11 +84,14 @@ impl Step<'_> {
 
     /// Puts the waiters in order of their owners' use, which includes that of the leases that they have now.
     pub(super) fn reorder_queue(&mut self) {
-        let (machine, now) = (&mut *self.machine, self.now.wall);
-        let Some(half_life) = machine.policy.half_life.filter(|_| machine.ledger.queue().has_several_owners()) else {
-            return machine.ledger.reorder_queue(|_| 0.0);
+        let machine = &mut *self.machine;
+        let now = self.now.wall;
+        let half_life = match machine.policy.half_life {
+            Some(half_life) if machine.ledger.queue().has_several_owners() => half_life,
+            _ => return machine.ledger.reorder_queue(|_| 0.0),
         };
-        let (holders, mut running) = (machine.ledger.holders().clone(), HashMap::<&str, f64>::new());
+        let holders = machine.ledger.holders().clone();
+        let mut running = HashMap::<&str, f64>::new();
         for lease in holders.values() {
             *running.entry(lease.request.owner.name()).or_default() += lease.uncharged(now);
         }

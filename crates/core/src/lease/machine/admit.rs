@@ -30,7 +30,8 @@ impl Step<'_> {
 
         machine.check_possible(request)?;
         let time_limit = machine.time_limit_for(request)?;
-        let (owner, policy) = (&request.owner, &machine.policy);
+        let owner = &request.owner;
+        let policy = &machine.policy;
         if machine.ledger.usage(owner).leases >= policy.leases_per_user {
             let limit = policy.leases_per_user;
             fail!(
@@ -75,7 +76,8 @@ impl Step<'_> {
             Some(place) => self.assign(lease, place),
             None => {
                 // Behind an earmark and others like it, a newcomer changes the plan only if it can take chips back.
-                let (ledger, leased) = (&self.machine.ledger, self.machine.ledger.chips());
+                let ledger = &self.machine.ledger;
+                let leased = ledger.chips();
                 let may_claim = !leased.idle.is_empty() || (!request.preemptible && !leased.preemptible.is_empty());
                 self.reschedule =
                     self.machine.plan.earmark.is_none() || may_claim || !ledger.queue().has_line_for(&lease);
@@ -97,7 +99,9 @@ impl Step<'_> {
     }
 
     pub(super) fn attach(&mut self, id: LeaseId, wait: Duration, rank: Option<&(usize, Rank)>) -> Result<()> {
-        if let Some((&(host, _), past)) = rank.zip(self.machine.past_gang(id)) {
+        if let Some(&(host, _)) = rank
+            && let Some(past) = self.machine.past_gang(id)
+        {
             return Err(self.machine.answer_from_the_past(past, host));
         }
         let lease = self.machine.live_lease(id)?.clone();
@@ -111,7 +115,9 @@ impl Step<'_> {
             fail!(FAILED_PRECONDITION, "another process is this host's rank of lease {id}");
         }
         let lease = self.follow(&lease, wait);
-        rank.inspect(|(host, rank)| self.take_part(&lease, *host, rank));
+        if let Some((host, rank)) = rank {
+            self.take_part(&lease, *host, rank);
+        }
         Ok(())
     }
 
@@ -135,16 +141,22 @@ impl Step<'_> {
     pub(super) fn detach(&mut self, id: LeaseId, seat: Option<Seat>) {
         let Ok(lease) = self.machine.live_lease(id).cloned() else { return };
         let mut lease = self.unfollow(&lease, seat);
-        // Before the start that is to leave the gang. After it, it says nothing of how the rank has fared.
-        if let Some(seat) = seat.filter(|&seat| lease.fence == 0 && lease.seats(seat))
+        // Before the start, a rank that hangs up leaves its gang. Later, that says nothing of how it has fared.
+        if let Some(seat) = seat
+            && lease.fence == 0
+            && lease.seats(seat)
             && !lease.volatile.attached.contains_key(&seat.host)
         {
             lease = self.leave(&lease, seat.host);
         }
+        if lease.volatile.followers > 0 {
+            return;
+        }
+        if !lease.ranks.is_empty() {
+            return self.await_return(&lease);
+        }
         let hung_up = || Ending::new(Cause::HungUp, "its holder hung up");
         let linger = match lease.request.scope {
-            _ if lease.volatile.followers > 0 => return,
-            _ if !lease.ranks.is_empty() => return self.await_return(&lease),
             Scope::Stream { linger } if lease.is_waiting() => linger.min(RESTART_GRACE),
             Scope::Stream { linger } => linger,
             // The caller never saw the grant. Only a repeat of its request could still learn the secret.
@@ -170,10 +182,12 @@ impl Step<'_> {
     fn unfollow(&mut self, lease: &Lease, seat: Option<Seat>) -> Arc<Lease> {
         let mut lease = lease.clone();
         lease.volatile.followers = lease.volatile.followers.saturating_sub(1);
-        if let Some(Seat { host, .. }) = seat.filter(|&seat| lease.seats(seat))
-            && let Some(calls @ 2..) = lease.volatile.attached.remove(&host)
+        if let Some(seat) = seat
+            && lease.seats(seat)
+            && let Some(calls) = lease.volatile.attached.remove(&seat.host)
+            && calls > 1
         {
-            lease.volatile.attached.insert(host, calls - 1);
+            lease.volatile.attached.insert(seat.host, calls - 1);
         }
         self.update(lease)
     }
@@ -201,9 +215,10 @@ impl Step<'_> {
 
     pub(super) fn set_ttl(&mut self, id: LeaseId, ttl: Duration) -> Result<()> {
         self.renew(id)?;
-        let lease = self.machine.live_lease(id)?;
-        let request = Arc::new(Request { scope: Scope::Renewed { ttl }, ..Request::clone(&lease.request) });
-        self.save(lease.with(|it| (it.request, it.volatile.expires) = (request, Some(self.after(ttl)))));
+        let mut lease = Lease::clone(self.machine.live_lease(id)?);
+        Arc::make_mut(&mut lease.request).scope = Scope::Renewed { ttl };
+        lease.volatile.expires = Some(self.after(ttl));
+        self.save(lease);
         Ok(())
     }
 }

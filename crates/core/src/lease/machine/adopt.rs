@@ -8,7 +8,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 
 use super::Step;
-use crate::lease::{Assignment, Cause, Effect, Ending, JobReport, Lease, Phase, Place, RankState, Record, Volatile};
+use crate::lease::{Assignment, Cause, Effect, Ending, JobReport, Lease, Phase, Place, RankState, Record};
 
 /// A host that stays away for more changes of leader than this is not believed.
 const MOST_SKIPS_KEPT: usize = 64;
@@ -62,9 +62,11 @@ impl Step<'_> {
         let superseded = || Ending::new(Cause::Released, "it had ended before the slice's state was restored");
         for other in in_the_way {
             let chips: Place = other.chips.iter().copied().filter(|chip| !part.chips.contains(chip)).collect();
-            match other.ending() {
-                Some(_) => self.drain(Lease { chips, ..Lease::clone(&other) }),
-                None => self.end(&Arc::new(Lease { chips, ..Lease::clone(&other) }), superseded()),
+            let rest = Lease { chips, ..Lease::clone(&other) };
+            if rest.ending().is_some() {
+                self.drain(rest);
+            } else {
+                self.end(&Arc::new(rest), superseded());
             }
         }
 
@@ -79,19 +81,21 @@ impl Step<'_> {
             }),
             None => part.clone(),
         };
-        let namesake = self.machine.ledger.get(lease.id);
-        if let Some(Volatile { followers, attached, .. }) =
-            namesake.filter(|it| it.secret == lease.secret).map(|it| &it.volatile)
-        {
+        match self.machine.ledger.get(lease.id) {
             // The store may have it from when it was waiting, and its holder may be back already.
-            (lease.volatile.followers, lease.volatile.attached) = (*followers, attached.clone());
-        } else if namesake.is_some() {
-            // Its holder can no longer name it, but its chips must still wait for its job.
-            self.machine.counters.last_lease_id += 1;
-            let ending = Ending::new(Cause::Revoked, "its id was given again after the slice's state was restored");
-            let occupied = lease.request.job.is_some() || !lease.ranks.is_empty() || !lease.guests.is_empty();
-            lease =
-                Lease { id: self.machine.counters.last_lease_id, phase: Phase::Draining { ending, occupied }, ..lease };
+            Some(stored) if stored.secret == lease.secret => {
+                lease.volatile.followers = stored.volatile.followers;
+                lease.volatile.attached = stored.volatile.attached.clone();
+            }
+            // Another lease has its id. Its holder can no longer name it, but its chips must still wait for its job.
+            Some(_) => {
+                self.machine.counters.last_lease_id += 1;
+                let ending = Ending::new(Cause::Revoked, "its id was given again after the slice's state was restored");
+                let occupied = lease.request.job.is_some() || !lease.ranks.is_empty() || !lease.guests.is_empty();
+                lease.id = self.machine.counters.last_lease_id;
+                lease.phase = Phase::Draining { ending, occupied };
+            }
+            None => {}
         }
         let lease = self.save(lease);
         self.out.effects.extend([Effect::Changed(lease.id), Effect::Adopted(lease.clone())]);

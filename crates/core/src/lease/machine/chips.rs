@@ -39,16 +39,24 @@ impl Conditions {
     }
 
     pub fn unavailable(&self, chip: Slot) -> Option<&str> {
-        let seen = self.observations.get(&chip).and_then(|seen| seen.unavailable.as_deref());
-        let maintenance =
-            || self.warnings.get(&(chip / self.per_host)).filter(|it| it.is_maintenance_due)?.maintenance.as_deref();
-        seen.or(self.is_preempted.then_some(SPOT_PREEMPTION)).or_else(maintenance)
+        if let Some(seen) = self.observations.get(&chip)
+            && let Some(reason) = &seen.unavailable
+        {
+            return Some(reason);
+        }
+        if self.is_preempted {
+            return Some(SPOT_PREEMPTION);
+        }
+        let warnings = self.warnings.get(&(chip / self.per_host))?;
+        if warnings.is_maintenance_due { warnings.maintenance.as_deref() } else { None }
     }
 
     pub fn set_warnings(&mut self, host: usize, warnings: &Warnings) {
         self.warnings.insert(host, warnings.clone());
         self.is_preempted = self.warnings.values().any(|it| it.is_preempted);
-        self.reach.clone().for_each(|chip| self.refresh(chip));
+        for chip in self.reach.clone() {
+            self.refresh(chip);
+        }
     }
 
     pub fn set_cordon(&mut self, chip: Slot, reason: Option<Arc<str>>) {
@@ -113,11 +121,15 @@ impl Step<'_> {
         self.reschedule = true;
 
         for holder in observation.holders.iter().filter(|holder| !earlier.holders.contains(holder)) {
-            let straying = self.machine.lease_of(chip, holder).filter(|lease| !lease.chips.contains(&chip));
-            self.out.effects.extend(straying.map(|lease| Effect::Changed(lease.id)));
+            // Its job has opened a chip that is not its own.
+            if let Some(lease) = self.machine.lease_of(chip, holder)
+                && !lease.chips.contains(&chip)
+            {
+                self.out.effects.push(Effect::Changed(lease.id));
+            }
         }
 
-        let fault = |seen: &Observation| seen.unavailable.clone().filter(|_| !seen.silent);
+        let fault = |seen: &Observation| if seen.silent { None } else { seen.unavailable.clone() };
         if !self.machine.ledger.chips().draining.contains(chip) && fault(&earlier) == fault(observation) {
             return;
         }

@@ -19,8 +19,8 @@ const DRAIN_PATIENCE: Duration = Duration::from_secs(30);
 const KILL_PATIENCE: Duration = Duration::from_secs(1);
 const REMEMBERED_ENDINGS: usize = 1024;
 
-/// A driver process is waited for even after that, since the daemon is sure to end it. So is a scheduler, whose job the
-/// daemon cannot end at all.
+/// Whether its chips wait only briefly for its job. Even after a revocation by force, a driver process is waited for,
+/// since the daemon is sure to end it. So is a scheduler, whose job the daemon cannot end at all.
 fn is_being_killed(lease: &Lease) -> bool {
     let is_waited_for = lease.request.hosted || lease.request.scope == Scope::UntilReleased;
     lease.is_in_use() && !is_waited_for && lease.ending().is_some_and(|ending| ending.forced)
@@ -38,9 +38,12 @@ impl Step<'_> {
 
     pub(super) fn release(&mut self, id: LeaseId, by: Option<&Principal>, report: &JobReport) -> Result<()> {
         let lease = self.machine.lease(id)?.clone();
-        let ending = match lease.volatile.withdrawn.clone().filter(|it| self.now.time <= it.due) {
-            withdrawn @ Some(_) => ending_of_release(&lease.with(|it| it.volatile.preemption = withdrawn), by, report),
-            None => ending_of_release(&lease, by, report),
+        let ending = match &lease.volatile.withdrawn {
+            // The job has had its TERM, so it is stopping for that preemption although it was withdrawn.
+            Some(withdrawn) if self.now.time <= withdrawn.due => {
+                ending_of_release(&lease.with(|it| it.volatile.preemption = Some(withdrawn.clone())), by, report)
+            }
+            _ => ending_of_release(&lease, by, report),
         };
         if report.is_gone && lease.request.job.is_some() {
             let lease = self.note_late_exit(&lease, report);
@@ -51,10 +54,12 @@ impl Step<'_> {
             let request =
                 Arc::new(Request { scope: Scope::Renewed { ttl: Duration::ZERO }, ..Request::clone(&lease.request) });
             let lease = Arc::new(Lease { request, ..self.note_late_exit(&lease, report) });
-            match lease.guests.is_empty() && !lease.request.hosted {
-                true => self.vacated(&lease, ending),
-                false if lease.ending().is_some() => self.drain(Arc::unwrap_or_clone(lease)),
-                false => self.end(&lease, ending),
+            if lease.guests.is_empty() && !lease.request.hosted {
+                self.vacated(&lease, ending);
+            } else if lease.ending().is_some() {
+                self.drain(Arc::unwrap_or_clone(lease));
+            } else {
+                self.end(&lease, ending);
             }
         } else {
             self.machine.live_lease(id)?;
@@ -64,7 +69,8 @@ impl Step<'_> {
     }
 
     pub(super) fn cancel(&mut self, id: LeaseId, by: &Principal) -> Result<()> {
-        let (lease, message) = (self.machine.lease(id)?.clone(), format!("cancelled by {by}"));
+        let lease = self.machine.lease(id)?.clone();
+        let message = format!("cancelled by {by}");
         match &lease.phase {
             // Its job may be about to ask again.
             Phase::Draining { ending, occupied: true } if ending.cause == Cause::Preempted => {
@@ -84,10 +90,11 @@ impl Step<'_> {
     /// For a job that has outlived its lease. Returns the lease with the job's exit status.
     pub(super) fn note_late_exit(&mut self, lease: &Arc<Lease>, report: &JobReport) -> Lease {
         let mut noted = Lease::clone(lease);
-        if let Phase::Draining { ending: Ending { exit_status: known @ None, .. }, .. } = &mut noted.phase
+        if let Phase::Draining { ending, .. } = &mut noted.phase
+            && ending.exit_status.is_none()
             && let Some(exit_status) = report.exit_status
         {
-            *known = Some(exit_status);
+            ending.exit_status = Some(exit_status);
             self.out.effects.push(Effect::JobEnded { lease: lease.clone(), exit_status });
         }
         noted
@@ -131,9 +138,9 @@ impl Step<'_> {
     pub(super) fn drain(&mut self, mut lease: Lease) {
         self.charge(&mut lease);
         let occupied = matches!(lease.phase, Phase::Draining { occupied: true, .. });
-        let (machine, grid) = (&*self.machine, &self.machine.grid);
+        let machine = &*self.machine;
         let is_occupied =
-            |chip| occupied && (lease.is_occupied_as_a_whole() || lease.job_on(grid.host_of(chip)).is_some());
+            |chip| occupied && (lease.is_occupied_as_a_whole() || lease.job_on(machine.grid.host_of(chip)).is_some());
         let chips: Place = lease
             .chips
             .iter()
@@ -169,14 +176,16 @@ impl Step<'_> {
         Ok(())
     }
 
-    /// It is never withdrawn, and only a sooner one replaces it.
+    /// Such a notice is never withdrawn, and only a sooner one replaces it.
     pub(super) fn give_notice(&mut self, lease: &Arc<Lease>, cause: Cause, message: &Arc<str>, grace: Duration) {
         let due = self.after(grace);
         if grace.is_zero() || lease.phase != Phase::Active {
             self.end(lease, Ending::new(cause, message.clone()));
         } else if lease.revocation.is_none() || due < lease.volatile.revoked_at {
-            let revocation = Some(Revocation { cause, message: message.clone(), grace });
-            self.save(lease.with(|it| (it.revocation, it.volatile.revoked_at) = (revocation, due)));
+            self.save(lease.with(|it| {
+                it.revocation = Some(Revocation { cause, message: message.clone(), grace });
+                it.volatile.revoked_at = due;
+            }));
             self.out.effects.push(Effect::Changed(lease.id));
             // Chips that are earmarked beside its own may now be lent until then.
             self.reschedule = true;
@@ -197,10 +206,13 @@ impl Step<'_> {
 
     pub(super) fn tick(&mut self) {
         let now = self.now.time;
-        while let Some((_, id)) = self.machine.past_gangs.next_deadline().filter(|&(due, _)| due <= now) {
+        while let Some((due, id)) = self.machine.past_gangs.next_deadline()
+            && due <= now
+        {
             self.forget_gang(id);
         }
-        while let Some((_, id)) = self.machine.ledger.next_deadline().filter(|&(due, _)| due <= now)
+        while let Some((due, id)) = self.machine.ledger.next_deadline()
+            && due <= now
             && let Some(lease) = self.machine.ledger.get(id).cloned()
         {
             self.time_out(&lease);
@@ -209,33 +221,55 @@ impl Step<'_> {
 
     /// One of its deadlines has passed.
     fn time_out(&mut self, lease: &Arc<Lease>) {
-        let (is_due, volatile) = (|due: Option<Duration>| due.is_some_and(|due| due <= self.now.time), &lease.volatile);
-        let due_notice = lease.notice().filter(|notice| is_due(notice.due));
-        let lost = volatile.silence.iter().flat_map(|it| &it.hosts).find(|&(_, &due)| is_due(due));
-        let ending = match (&lease.phase, due_notice, lost, lease.request.scope) {
-            _ if is_due(volatile.checkpoint_at) => return self.checkpoint(lease),
-            _ if is_due(volatile.activity.overdue_at) => return self.idle_for_too_long(lease),
-            (Phase::Active, ..) if is_due(volatile.time_up_at) => return self.time_is_up(lease),
-            (Phase::Draining { ending, .. }, ..) if is_being_killed(lease) => {
-                return self.begin_draining(lease, ending.clone(), false);
-            }
-            (Phase::Draining { .. }, ..) => {
-                self.reschedule = true;
-                return drop(self.update(lease.with(|it| it.volatile.phase_until = None)));
-            }
-            (Phase::Waiting, ..) if is_due(Some(volatile.wait_until)) => {
-                let message = format!("found no room for {} within {}", lease.request.demand, text::span(lease.wait));
-                Ending::new(Cause::WaitTimedOut, message)
-            }
-            (_, Some(notice), ..) => notice.ending,
-            (_, _, Some((&host, _)), _) => return self.host_lost(lease, host),
-            _ if is_due(volatile.settled_until) => {
-                let lease = self.update(lease.with(|it| it.volatile.settled_until = None));
-                return self.regather(&lease);
-            }
-            _ if is_due(volatile.phase_until) => return self.unready(lease),
-            _ if self.machine.is_cut_off(lease) => return self.await_return(lease),
-            (Phase::Active, _, _, Scope::Renewed { ttl }) => {
+        let now = self.now.time;
+        let is_due = |due: Option<Duration>| due.is_some_and(|due| due <= now);
+        let volatile = &lease.volatile;
+        if is_due(volatile.checkpoint_at) {
+            self.checkpoint(lease);
+        } else if is_due(volatile.activity.overdue_at) {
+            self.idle_for_too_long(lease);
+        } else if lease.phase == Phase::Active && is_due(volatile.time_up_at) {
+            self.time_is_up(lease);
+        } else if let Some(ending) = lease.ending() {
+            self.drained_for_too_long(lease, ending);
+        } else if lease.is_waiting() && volatile.wait_until <= now {
+            let message = format!("found no room for {} within {}", lease.request.demand, text::span(lease.wait));
+            self.end(lease, Ending::new(Cause::WaitTimedOut, message));
+        } else if let Some(notice) = lease.notice()
+            && is_due(notice.due)
+        {
+            self.end(lease, notice.ending);
+        } else if let Some(silence) = &volatile.silence
+            && let Some((&host, _)) = silence.hosts.iter().find(|&(_, &due)| is_due(due))
+        {
+            self.host_lost(lease, host);
+        } else if is_due(volatile.settled_until) {
+            let lease = self.update(lease.with(|it| it.volatile.settled_until = None));
+            self.regather(&lease);
+        } else if is_due(volatile.phase_until) {
+            self.unready(lease);
+        } else {
+            self.expire(lease);
+        }
+    }
+
+    fn drained_for_too_long(&mut self, lease: &Lease, ending: &Ending) {
+        if is_being_killed(lease) {
+            self.begin_draining(lease, ending.clone(), false);
+        } else {
+            // From now on it counts as stuck.
+            self.update(lease.with(|it| it.volatile.phase_until = None));
+            self.reschedule = true;
+        }
+    }
+
+    /// Its holder has not been heard in time.
+    fn expire(&mut self, lease: &Arc<Lease>) {
+        if self.machine.is_cut_off(lease) {
+            return self.await_return(lease);
+        }
+        let ending = match lease.request.scope {
+            Scope::Renewed { ttl } if lease.phase == Phase::Active => {
                 Ending::new(Cause::Expired, format!("expired: not renewed within its ttl of {}", text::span(ttl)))
             }
             _ => Ending::new(Cause::HungUp, "its holder hung up and did not come back in time"),

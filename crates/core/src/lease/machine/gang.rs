@@ -40,7 +40,9 @@ impl Step<'_> {
             return Err(machine.answer_from_the_past(&past.lease, host));
         }
         let taken = live().chain(past().map(|past| &past.lease)).find(|lease| !is_new_to(lease) && !is_repeat(lease));
-        if let Some((launch, lease)) = launch.zip(taken) {
+        if let Some(launch) = launch
+            && let Some(lease) = taken
+        {
             let id = lease.id;
             fail!(
                 FAILED_PRECONDITION,
@@ -62,7 +64,7 @@ impl Step<'_> {
             }
             (Some(lease), _) => self.follow(&lease, Duration::ZERO),
             (None, Some(mut missed)) => {
-                missed.lease = Arc::new(missed.lease.with(|it| _ = it.ranks.insert(host, not_needed(rank))));
+                Arc::make_mut(&mut missed.lease).ranks.insert(host, not_needed(rank));
                 self.keep_past_gang(missed);
                 return Ok(None);
             }
@@ -99,6 +101,6 @@ impl Step<'_> {
     }
 }
 
-fn not_needed(rank: &Rank) -> Rank {
+pub(super) fn not_needed(rank: &Rank) -> Rank {
     Rank { state: RankState::NotNeeded, is_gone: true, ..rank.clone() }
 }

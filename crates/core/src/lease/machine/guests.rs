@@ -4,23 +4,25 @@
 use tpud_api::error::{Result, fail};
 
 use super::Step;
-use crate::lease::{JobReport, LeaseId, Phase, Process};
+use crate::lease::{JobReport, Lease, LeaseId, Phase, Process};
 
 impl Step<'_> {
     pub(super) fn guest_came(&mut self, id: LeaseId, host: usize, job: Process) -> Result<()> {
         let lease = self.machine.live_lease(id)?;
+        if lease.request.hosted {
+            fail!(FAILED_PRECONDITION, "lease {id} is hosted, so the daemon has its chips open");
+        }
+        if lease.phase != Phase::Active {
+            fail!(FAILED_PRECONDITION, "lease {id} has not been granted yet");
+        }
+        if !self.machine.is_chosen(lease, host) {
+            let hosts = self.machine.host_names(self.machine.hosts_of(lease), "");
+            fail!(FAILED_PRECONDITION, "lease {id} has no chips on this host; run the job on {hosts}");
+        }
+        if lease.request.gang.is_some() {
+            fail!(FAILED_PRECONDITION, "lease {id} is a gang's, and has its own jobs");
+        }
         match lease.job_on(host) {
-            _ if lease.request.hosted => {
-                fail!(FAILED_PRECONDITION, "lease {id} is hosted, so the daemon has its chips open")
-            }
-            _ if lease.phase != Phase::Active => fail!(FAILED_PRECONDITION, "lease {id} has not been granted yet"),
-            _ if !self.machine.is_chosen(lease, host) => {
-                let hosts = self.machine.host_names(self.machine.hosts_of(lease), "");
-                fail!(FAILED_PRECONDITION, "lease {id} has no chips on this host; run the job on {hosts}")
-            }
-            _ if lease.request.gang.is_some() => {
-                fail!(FAILED_PRECONDITION, "lease {id} is a gang's, and has its own jobs")
-            }
             Some(other) if other != job => {
                 fail!(
                     FAILED_PRECONDITION,
@@ -29,7 +31,11 @@ impl Step<'_> {
                 )
             }
             Some(_) => {}
-            None => _ = self.save(lease.with(|it| _ = it.guests.insert(host, job))),
+            None => {
+                let mut lease = Lease::clone(lease);
+                lease.guests.insert(host, job);
+                self.save(lease);
+            }
         }
         Ok(())
     }

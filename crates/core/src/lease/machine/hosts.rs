@@ -26,12 +26,13 @@ impl Machine {
         Assignment { leases, last_lease_id: self.counters.last_lease_id, last_fence: self.counters.last_fence }
     }
 
-    /// Its size does not grow with the lease's.
+    /// What one host's agent needs of a lease. Its size does not grow with the lease's.
     fn part_on(&self, lease: &Arc<Lease>, host: usize) -> Arc<Lease> {
         if !self.spans_daemons() {
             return lease.clone();
         }
-        let (slots, mut request) = (self.grid.slot_range(Some(host)), lease.request.clone());
+        let slots = self.grid.slot_range(Some(host));
+        let mut request = lease.request.clone();
         if matches!(&request.demand, Demand::Exactly(place) if place.len() > slots.len()) {
             let demand = Demand::Any { size: Size::Count(request.demand.chip_count()), host: None };
             request = Arc::new(Request { demand, ..Request::clone(&request) });
@@ -80,32 +81,44 @@ impl Step<'_> {
         for lease in self.machine.ledger.duties_of(host).cloned().collect_vec() {
             self.load_seen(&lease, host, view.leases.get(&lease.key()).and_then(|status| status.load));
         }
-        self.machine.grid.slot_range(Some(host)).zip(&view.chips).for_each(|(chip, seen)| self.observed(chip, seen));
+        for (chip, seen) in self.machine.grid.slot_range(Some(host)).zip(&view.chips) {
+            self.observed(chip, seen);
+        }
         for ((id, secret), Status { confirmation, driver, ended_job, outcome, .. }) in &view.leases {
             // Each fact may change the lease, or end it.
             let current = |step: &Self| step.machine.ledger.get(*id).filter(|lease| lease.secret == *secret).cloned();
-            if let Some((lease, confirmation)) = current(self).zip(confirmation.as_ref()) {
+            if let Some(confirmation) = confirmation
+                && let Some(lease) = current(self)
+            {
                 self.confirmed(&lease, host, confirmation);
             }
-            if let Some((lease, driver)) = current(self).zip(driver.as_ref()) {
+            if let Some(driver) = driver
+                && let Some(lease) = current(self)
+            {
                 self.driver_seen(&lease, driver);
             }
-            if let Some((_, outcome)) = current(self).zip(outcome.as_ref()) {
+            if let Some(outcome) = outcome
+                && current(self).is_some()
+            {
                 self.rank_ended(*id, host, outcome).expect("the lease is there");
             }
-            match current(self).filter(|lease| ended_job.is_some() && lease.job_on(host) == *ended_job) {
-                Some(lease) if lease.request.gang.is_some() => {
-                    self.rank_gone(&lease, host, Cause::RankFailed, "it was killed, or its host has rebooted");
-                }
-                Some(lease) if lease.request.job.is_none() => {
-                    self.guest_left(lease.id, host, None).expect("the lease is there")
-                }
-                Some(lease) => {
-                    let lease = self.excuse_outage(Arc::unwrap_or_clone(lease), None);
-                    self.vacated(&lease, Ending::new(Cause::HungUp, "its job has exited"));
-                }
-                None => {}
+            if let Some(job) = *ended_job
+                && let Some(lease) = current(self)
+                && lease.job_on(host) == Some(job)
+            {
+                self.job_gone(lease, host);
             }
+        }
+    }
+
+    fn job_gone(&mut self, lease: Arc<Lease>, host: usize) {
+        if lease.request.gang.is_some() {
+            self.rank_gone(&lease, host, Cause::RankFailed, "it was killed, or its host has rebooted");
+        } else if lease.request.job.is_none() {
+            self.guest_left(lease.id, host, None).expect("the lease is there");
+        } else {
+            let lease = self.excuse_outage(Arc::unwrap_or_clone(lease), None);
+            self.vacated(&lease, Ending::new(Cause::HungUp, "its job has exited"));
         }
     }
 
@@ -125,16 +138,21 @@ impl Step<'_> {
     pub(super) fn host_silent(&mut self, host: usize) {
         let unavailable = Some("its host's daemon is not answering".into());
         let observation = Observation { open: true, silent: true, unavailable, ..Default::default() };
-        self.machine.grid.slot_range(Some(host)).for_each(|chip| self.observed(chip, &observation));
+        for chip in self.machine.grid.slot_range(Some(host)) {
+            self.observed(chip, &observation);
+        }
         self.warned(host, &Warnings::default());
         for lease in self.machine.ledger.duties_of(host).cloned().collect_vec() {
             self.load_seen(&lease, host, None);
         }
         for lease in self.machine.ledger.duties_of(host).cloned().collect_vec() {
-            match lease.phase {
-                // It may come back with other chips than it has confirmed.
-                Phase::Confirming => _ = self.update(lease.with(|it| _ = it.volatile.unconfirmed.insert(host))),
-                _ => self.set_silence(&lease, host, true),
+            if lease.phase == Phase::Confirming {
+                // The host may come back with other chips than it has confirmed.
+                let mut lease = Arc::unwrap_or_clone(lease);
+                lease.volatile.unconfirmed.insert(host);
+                self.update(lease);
+            } else {
+                self.set_silence(&lease, host, true);
             }
         }
     }
@@ -150,7 +168,8 @@ impl Step<'_> {
         if !is_silent && lease.volatile.silence.is_none() {
             return;
         }
-        let (mut lease, limit) = (lease.clone(), self.machine.policy.host_lost_after);
+        let mut lease = lease.clone();
+        let limit = self.machine.policy.host_lost_after;
         let mut hosts = lease.volatile.silence.take().map(|silence| silence.hosts).unwrap_or_default();
         let is_news = if is_silent && lease.phase == Phase::Active && lease.is_running_on(host) {
             hosts.insert(host, lease.ranks[&host].beacon.map(|_| self.after(limit))).is_none()
@@ -159,18 +178,21 @@ impl Step<'_> {
         } else {
             return;
         };
-        lease.volatile.silence = (!hosts.is_empty()).then(|| {
-            let (names, limit) = (self.machine.host_names(hosts.keys().copied(), ""), text::span(limit));
+        if !hosts.is_empty() {
+            let names = self.machine.host_names(hosts.keys().copied(), "");
+            let limit = text::span(limit);
             let message = format!(
                 "{names} cannot be heard; the gang fails only if a rank there is out of reach too, for {limit}"
             );
-            Silence { hosts, message: message.into() }
-        });
-        self.out.effects.extend(is_news.then_some(Effect::Changed(lease.id)));
+            lease.volatile.silence = Some(Silence { hosts, message: message.into() });
+        }
+        if is_news {
+            self.out.effects.push(Effect::Changed(lease.id));
+        }
         self.update(lease);
     }
 
-    /// It may only be cut off, so its chips drain until it is back.
+    /// The host may only be cut off, so its chips drain until it is back.
     pub(super) fn host_lost(&mut self, lease: &Arc<Lease>, host: usize) {
         let limit = text::span(self.machine.policy.host_lost_after);
         let how = format!("neither its daemon nor its keeper has answered for {limit}");

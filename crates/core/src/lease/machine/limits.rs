@@ -19,8 +19,10 @@ fn is_exempt(request: &Request) -> bool {
 
 impl Machine {
     pub(super) fn time_limit_for(&self, request: &Request) -> Result<Option<Duration>> {
+        if is_exempt(request) {
+            return Ok(None);
+        }
         match (request.time_limit, self.policy.max_time) {
-            _ if is_exempt(request) => Ok(None),
             (Some(asked), Some(most)) if asked > most => {
                 let (asked, most) = (text::span(asked), text::span(most));
                 fail!(
@@ -48,7 +50,7 @@ impl Step<'_> {
         let mut lease = lease.clone();
         lease.note_load(self.now.time);
         let hosts = self.machine.hosts_of(&lease).count();
-        // A job that is stopping under a notice goes quiet, which is no reason to withdraw that.
+        // A job that is stopping under a notice reports no load, which is no reason to withdraw the notice.
         let is_stopping = lease.volatile.preemption.is_some() && load.is_none();
         let activity = &mut lease.volatile.activity;
         match load {
@@ -57,18 +59,24 @@ impl Step<'_> {
         };
         let is_idle = activity.by_host.values().filter(|load| load.is_idle).count() == hosts;
         if is_idle && activity.idle_since.is_none() {
-            let limit = self.machine.policy.idle_limit.filter(|_| !is_exempt(&lease.request));
-            (activity.idle_since, activity.overdue_at) = (Some(self.now.time), limit.map(|limit| self.after(limit)));
+            let limit = if is_exempt(&lease.request) { None } else { self.machine.policy.idle_limit };
+            activity.idle_since = Some(self.now.time);
+            activity.overdue_at = limit.map(|limit| self.after(limit));
         } else if !is_idle && !(is_stopping && activity.is_overdue) {
-            (activity.idle_since, activity.overdue_at) = (None, None);
-            self.reschedule |= std::mem::take(&mut activity.is_overdue);
+            self.reschedule |= activity.is_overdue;
+            activity.idle_since = None;
+            activity.overdue_at = None;
+            activity.is_overdue = false;
         }
         self.update(lease);
     }
 
     /// From now on it yields to a waiter, as a preemptible lease does.
     pub(super) fn idle_for_too_long(&mut self, lease: &Lease) {
-        self.update(lease.with(|it| (it.volatile.activity.overdue_at, it.volatile.activity.is_overdue) = (None, true)));
+        self.update(lease.with(|it| {
+            it.volatile.activity.overdue_at = None;
+            it.volatile.activity.is_overdue = true;
+        }));
         self.reschedule = true;
     }
 

@@ -17,8 +17,9 @@ impl Machine {
         let (waiter, earmark) = self.plan.earmark.as_ref()?;
         let waiter = self.ledger.get(*waiter)?;
         let is_in_time = || {
-            let ends = limit.map(|limit| now.saturating_add(self.longest_start(request)).saturating_add(limit));
-            ends.is_some_and(|ends| self.clear_by(earmark, waiter).is_some_and(|clear| ends <= clear))
+            let Some(limit) = limit else { return false };
+            let ends = now.saturating_add(self.longest_start(request)).saturating_add(limit);
+            self.clear_by(earmark, waiter).is_some_and(|clear| ends <= clear)
         };
         let may_borrow = request.priority.overall > waiter.request.priority.overall
             || (request.is_sure_to_yield() && !waiter.request.preemptible)
@@ -26,9 +27,14 @@ impl Machine {
         if !may_borrow {
             return None;
         }
-        let (mut unclaimed, mut offer) = (self.free(), offer.clone());
-        self.plan.claims.values().for_each(|claim| unclaimed.set_all(claim, false));
-        earmark.iter().for_each(|&chip| offer.set(chip, unclaimed.contains(chip)));
+        let mut unclaimed = self.free();
+        for claim in self.plan.claims.values() {
+            unclaimed.set_all(claim, false);
+        }
+        let mut offer = offer.clone();
+        for &chip in earmark.iter() {
+            offer.set(chip, unclaimed.contains(chip));
+        }
         self.grid.place(&request.demand, &offer)
     }
 
@@ -50,7 +56,7 @@ impl Machine {
 }
 
 impl Lease {
-    pub(super) fn yields_to(&self, waiter: &Request) -> bool {
+    fn yields_to(&self, waiter: &Request) -> bool {
         self.ending().is_none()
             && (self.volatile.activity.is_overdue || (self.request.preemptible && !waiter.preemptible))
     }

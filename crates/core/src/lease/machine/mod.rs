@@ -153,6 +153,7 @@ impl Machine {
 
 impl Step<'_> {
     fn dispatch(&mut self, event: &Event) -> Result<Option<LeaseId>> {
+        let about = |id, outcome: Result<()>| outcome.map(|()| Some(id));
         match *event {
             Event::Acquire { ref request, wait, ref secret, ref boot_id } => {
                 return self.acquire(request, wait, secret, boot_id).map(Some);
@@ -160,20 +161,16 @@ impl Step<'_> {
             Event::Join { ref request, wait, ref secret, host, ref rank } => {
                 return self.join(request, wait, secret, host, rank);
             }
-            Event::Attach { id, wait, ref rank } => return self.attach(id, wait, rank.as_ref()).map(|()| Some(id)),
-            Event::RankEnded { id, host, ref report } => return self.rank_ended(id, host, report).map(|()| Some(id)),
-            Event::Renew(id) => return self.renew(id).map(|()| Some(id)),
-            Event::SetTtl { id, ttl } => return self.set_ttl(id, ttl).map(|()| Some(id)),
-            Event::GuestCame { id, host, job } => return self.guest_came(id, host, job).map(|()| Some(id)),
-            Event::GuestLeft { id, host, exit_status } => {
-                return self.guest_left(id, host, exit_status).map(|()| Some(id));
-            }
-            Event::Cancel { id, ref by } => return self.cancel(id, by).map(|()| Some(id)),
-            Event::Revoke { id, ref message, grace } => return self.revoke(id, message, grace).map(|()| Some(id)),
-            Event::RevokeByForce { id, ref message } => return self.revoke_by_force(id, message).map(|()| Some(id)),
-            Event::Release { id, ref by, ref report } => {
-                return self.release(id, by.as_ref(), report).map(|()| Some(id));
-            }
+            Event::Attach { id, wait, ref rank } => return about(id, self.attach(id, wait, rank.as_ref())),
+            Event::RankEnded { id, host, ref report } => return about(id, self.rank_ended(id, host, report)),
+            Event::Renew(id) => return about(id, self.renew(id)),
+            Event::SetTtl { id, ttl } => return about(id, self.set_ttl(id, ttl)),
+            Event::GuestCame { id, host, job } => return about(id, self.guest_came(id, host, job)),
+            Event::GuestLeft { id, host, exit_status } => return about(id, self.guest_left(id, host, exit_status)),
+            Event::Cancel { id, ref by } => return about(id, self.cancel(id, by)),
+            Event::Revoke { id, ref message, grace } => return about(id, self.revoke(id, message, grace)),
+            Event::RevokeByForce { id, ref message } => return about(id, self.revoke_by_force(id, message)),
+            Event::Release { id, ref by, ref report } => return about(id, self.release(id, by.as_ref(), report)),
             Event::Detach(id, seat) => self.detach(id, seat),
             Event::Stranded(id, seat) => self.stranded(id, seat),
             Event::KeeperHeard { id, host } => self.keeper_heard(id, host),
@@ -190,28 +187,34 @@ impl Step<'_> {
 
     /// Changes a lease in a way that a restart may forget.
     fn update(&mut self, lease: Lease) -> Arc<Lease> {
-        let ledger = &mut self.machine.ledger;
-        let duty = |it: &Lease| (it.phase.clone(), it.volatile.round, it.chips.as_ptr(), it.guests.clone());
-        match ledger.get(lease.id) {
-            Some(old) if duty(old) == duty(&lease) => {
-                let changed = old.ranks.diff(&lease.ranks).map(|change| match change {
-                    DiffItem::Add(&host, _) | DiffItem::Remove(&host, _) | DiffItem::Update { new: (&host, _), .. } => {
-                        host
-                    }
-                });
-                self.out.reassigned.extend(changed.filter(|_| !lease.is_waiting()));
-            }
-            old => self
-                .out
-                .reassigned
-                .extend(old.map(|old| &**old).into_iter().chain([&lease]).flat_map(|it| ledger.agents_of(it))),
+        self.note_reassignments(&lease);
+        self.machine.ledger.put(lease)
+    }
+
+    /// Notes which hosts' agents must hear of a change that is about to be made to a lease.
+    fn note_reassignments(&mut self, new: &Lease) {
+        let ledger = &self.machine.ledger;
+        let reassigned = &mut self.out.reassigned;
+        let Some(old) = ledger.get(new.id) else { return reassigned.extend(ledger.agents_of(new)) };
+        let concerns_every_agent = old.phase != new.phase
+            || old.volatile.round != new.volatile.round
+            || !Arc::ptr_eq(&old.chips, &new.chips)
+            || old.guests != new.guests;
+        if concerns_every_agent {
+            reassigned.extend(ledger.agents_of(old));
+            reassigned.extend(ledger.agents_of(new));
+        } else if !new.is_waiting() {
+            reassigned.extend(old.ranks.diff(&new.ranks).map(|change| match change {
+                DiffItem::Add(&host, _) | DiffItem::Remove(&host, _) | DiffItem::Update { new: (&host, _), .. } => host,
+            }));
         }
-        ledger.put(lease)
     }
 
     fn remove(&mut self, id: LeaseId) {
         let ledger = &mut self.machine.ledger;
-        self.out.reassigned.extend(ledger.get(id).iter().flat_map(|lease| ledger.agents_of(lease)));
+        if let Some(lease) = ledger.get(id) {
+            self.out.reassigned.extend(ledger.agents_of(lease));
+        }
         ledger.remove(id);
         self.record(Record::Gone(id));
     }

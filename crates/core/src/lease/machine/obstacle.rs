@@ -37,7 +37,10 @@ impl Machine {
 
     fn over_cap(&self, request: &Request, waiter: LeaseId) -> Option<String> {
         let Request { owner, demand, .. } = request;
-        let cap = self.policy.chips_per_user.filter(|_| !self.is_within_cap(request, waiter))?;
+        if self.is_within_cap(request, waiter) {
+            return None;
+        }
+        let cap = self.policy.chips_per_user?;
         Some(format!("{demand} would take {owner} over the cap of {} for each user", text::count(cap, "chip")))
     }
 

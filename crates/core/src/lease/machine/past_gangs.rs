@@ -46,7 +46,9 @@ impl PastGangs {
     }
 
     pub fn remove(&mut self, id: LeaseId) {
-        self.by_id.remove(&id).and_then(|past| self.deadlines.remove(&(past.forget_at, id)));
+        if let Some(past) = self.by_id.remove(&id) {
+            self.deadlines.remove(&(past.forget_at, id));
+        }
     }
 
     /// A host may have been trying to join for as long as there was no daemon to answer it.
@@ -89,16 +91,17 @@ impl Step<'_> {
         if !self.machine.spans_daemons() && gang.launch.is_empty() {
             return;
         }
-        let owners = self.machine.past_gangs.all().map(|past| &past.lease);
-        let owners: Vec<_> = owners.filter(|it| it.request.owner.is(&lease.request.owner)).map(|it| it.id).collect();
-        if owners.len() >= MOST_FOR_EACH_OWNER {
-            self.forget_gang(owners[0]);
+        let past = self.machine.past_gangs.all().map(|past| &past.lease);
+        let same_owner: Vec<_> = past.filter(|it| it.request.owner.is(&lease.request.owner)).map(|it| it.id).collect();
+        if same_owner.len() >= MOST_FOR_EACH_OWNER {
+            self.forget_gang(same_owner[0]);
         }
         let phase = Phase::Draining { ending: ending.clone(), occupied: false };
         let lease =
             Lease { phase, chips: Place::default(), revocation: None, volatile: Volatile::default(), ..lease.clone() };
         let allowed = lateness_allowed(&lease);
-        let (late_until, forget_at) = (self.after(allowed), self.after(allowed.max(RESTART_GRACE)));
+        let late_until = self.after(allowed);
+        let forget_at = self.after(allowed.max(RESTART_GRACE));
         self.keep_past_gang(PastGang { lease: Arc::new(lease), late_until, forget_at });
     }
 

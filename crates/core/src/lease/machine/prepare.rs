@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use itertools::Itertools;
 use tpud_api::error::Code;
 
-use super::{Machine, Step, accounts::CHECKPOINT_EVERY};
+use super::{Machine, Step, accounts::CHECKPOINT_EVERY, gang::not_needed};
 use crate::{
     lease::{Cause, ChipSet, Confirmation, Effect, Ending, Lease, Phase, Place, Rank, RankState, Scope},
     text,
@@ -55,7 +55,8 @@ impl Step<'_> {
     }
 
     fn enter(&mut self, mut lease: Lease, phase: Phase, within: Duration) {
-        (lease.phase, lease.volatile.phase_until) = (phase, Some(self.after(within)));
+        lease.phase = phase;
+        lease.volatile.phase_until = Some(self.after(within));
         self.out.effects.push(Effect::Changed(lease.id));
         self.save(lease);
     }
@@ -63,20 +64,29 @@ impl Step<'_> {
     /// A rank has come or gone.
     pub(super) fn regather(&mut self, lease: &Lease) {
         let is_gathered = self.machine.absent_ranks(lease).next().is_none();
-        if lease.phase == if is_gathered { Phase::Gathering } else { Phase::Confirming } {
-            self.prepare(lease.clone());
-        } else if lease.phase == Phase::Gathering && lease.volatile.settled_until.is_none() {
-            self.move_to_its_ranks(lease);
+        match lease.phase {
+            Phase::Gathering if is_gathered => self.prepare(lease.clone()),
+            Phase::Gathering if lease.volatile.settled_until.is_none() => {
+                self.move_to_its_ranks(lease);
+            }
+            // It goes back to gathering.
+            Phase::Confirming if !is_gathered => self.prepare(lease.clone()),
+            _ => {}
         }
     }
 
     /// For a gang that has been started on only some hosts. Returns whether those have room for it.
     fn move_to_its_ranks(&mut self, lease: &Lease) -> bool {
-        let (machine, grid) = (&*self.machine, &self.machine.grid);
-        let (mut offer, mut attached) = (machine.grantable(), ChipSet::empty(grid.chip_count()));
-        lease.chips.iter().for_each(|&chip| offer.set(chip, machine.conditions.serviceable.contains(chip)));
-        let slots = lease.volatile.attached.keys().flat_map(|&host| grid.slot_range(Some(host)));
-        slots.for_each(|chip| attached.set(chip, true));
+        let machine = &*self.machine;
+        let grid = &machine.grid;
+        let mut offer = machine.grantable();
+        for &chip in lease.chips.iter() {
+            offer.set(chip, machine.conditions.serviceable.contains(chip));
+        }
+        let mut attached = ChipSet::empty(grid.chip_count());
+        for chip in lease.volatile.attached.keys().flat_map(|&host| grid.slot_range(Some(host))) {
+            attached.set(chip, true);
+        }
         let Some(chips) = grid.place(&lease.request.demand, &offer.within(&attached)) else { return false };
         let lease = self.save(Lease { chips, ..lease.clone() });
         self.prepare(Lease::clone(&lease));
@@ -90,11 +100,14 @@ impl Step<'_> {
         if !is_awaited || lease.volatile.unconfirmed.remove(&host).is_none() {
             return;
         }
-        match refusal {
-            Some(why) => self.unconfirmed(&lease, &format!("{} ({why})", self.machine.host_name(host))),
-            None if !lease.volatile.unconfirmed.is_empty() => _ = self.update(lease),
-            None if self.machine.absent_ranks(&lease).next().is_some() => self.prepare(lease),
-            None => self.start(lease),
+        if let Some(why) = refusal {
+            self.unconfirmed(&lease, &format!("{} ({why})", self.machine.host_name(host)));
+        } else if !lease.volatile.unconfirmed.is_empty() {
+            self.update(lease);
+        } else if self.machine.absent_ranks(&lease).next().is_some() {
+            self.prepare(lease);
+        } else {
+            self.start(lease);
         }
     }
 
@@ -105,29 +118,38 @@ impl Step<'_> {
             return self.end(&Arc::new(lease.clone()), Ending::new(Cause::NotConfirmed, message));
         }
         let mut lease = Lease { phase: Phase::Waiting, chips: Place::default(), revocation: None, ..lease.clone() };
-        (lease.volatile.phase_until, lease.volatile.preemption, lease.volatile.lost_chip) = (None, None, None);
+        lease.volatile.phase_until = None;
+        lease.volatile.preemption = None;
+        lease.volatile.lost_chip = None;
         self.out.effects.push(Effect::Changed(lease.id));
         self.reschedule = true;
         self.save(lease);
     }
 
     fn start(&mut self, lease: Lease) {
-        match lease.request.hosted {
-            true => self.enter(lease, Phase::Preparing, self.machine.policy.prepare_within),
-            false => self.grant(lease),
+        if lease.request.hosted {
+            self.enter(lease, Phase::Preparing, self.machine.policy.prepare_within);
+        } else {
+            self.grant(lease);
         }
     }
 
     pub(super) fn grant(&mut self, mut lease: Lease) {
         self.machine.counters.last_fence += 1;
         let waited = self.now.wall.duration_since(lease.since).unwrap_or_default();
-        let at_the_start = |(&host, rank): (&usize, &Rank)| match self.machine.is_chosen(&lease, host) {
-            true => (host, Rank { state: RankState::Running, ..rank.clone() }),
-            false => (host, Rank { state: RankState::NotNeeded, is_gone: true, ..rank.clone() }),
+        let at_the_start = |(&host, rank): (&usize, &Rank)| {
+            if self.machine.is_chosen(&lease, host) {
+                (host, Rank { state: RankState::Running, ..rank.clone() })
+            } else {
+                (host, not_needed(rank))
+            }
         };
         lease.ranks = lease.ranks.iter().map(at_the_start).collect();
-        (lease.phase, lease.fence, lease.since) = (Phase::Active, self.machine.counters.last_fence, self.now.wall);
-        (lease.turn, lease.account.waited) = (None, waited);
+        lease.phase = Phase::Active;
+        lease.fence = self.machine.counters.last_fence;
+        lease.since = self.now.wall;
+        lease.turn = None;
+        lease.account.waited = waited;
         lease.volatile.phase_until = None;
         lease.volatile.time_up_at = lease.time_limit.map(|limit| self.after(limit));
         lease.volatile.checkpoint_at = Some(self.after(CHECKPOINT_EVERY));
@@ -140,7 +162,7 @@ impl Step<'_> {
         self.out.effects.extend([Effect::Changed(lease.id), Effect::Granted { lease, waited }]);
     }
 
-    /// The deadline of one of these three phases has passed.
+    /// Its time for gathering, confirming or preparing is up.
     pub(super) fn unready(&mut self, lease: &Arc<Lease>) {
         if lease.phase == Phase::Gathering && self.move_to_its_ranks(lease) {
             return;
@@ -148,7 +170,8 @@ impl Step<'_> {
         let machine = &*self.machine;
         let ending = match (&lease.phase, &lease.request.gang) {
             (Phase::Gathering, Some(gang)) => {
-                let (name, barrier) = (&gang.name, text::span(gang.barrier));
+                let name = &gang.name;
+                let barrier = text::span(gang.barrier);
                 let missing = machine.host_names(machine.absent_ranks(lease), "");
                 let silent = machine.absent_ranks(lease).filter(|&host| machine.is_silent(host));
                 let why = match machine.host_names(silent, "") {

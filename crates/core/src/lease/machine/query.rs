@@ -90,11 +90,14 @@ impl Machine {
     pub fn live_lease(&self, id: LeaseId) -> Result<&Arc<Lease>> {
         let lease = self.lease(id)?;
         let Phase::Draining { ending, occupied, .. } = &lease.phase else { return Ok(lease) };
-        let way_out = match occupied {
-            _ if lease.request.hosted => String::new(),
-            true if lease.request.scope == Scope::UntilReleased => ". Its chips drain until it is released".to_owned(),
-            true => format!(". Its chips drain until its job exits; an admin can `tpud revoke {id} --force`"),
-            false => ". Its chips drain until they are closed; `tpud status` shows who has them open".to_owned(),
+        let way_out = if lease.request.hosted {
+            String::new()
+        } else if !occupied {
+            ". Its chips drain until they are closed; `tpud status` shows who has them open".to_owned()
+        } else if lease.request.scope == Scope::UntilReleased {
+            ". Its chips drain until it is released".to_owned()
+        } else {
+            format!(". Its chips drain until its job exits; an admin can `tpud revoke {id} --force`")
         };
         Err(has_ended(id, ending, &way_out))
     }
@@ -135,7 +138,8 @@ impl Machine {
     }
 
     pub fn chip_state(&self, chip: Slot) -> ChipState {
-        let (conditions, leased) = (&self.conditions, self.ledger.chips());
+        let conditions = &self.conditions;
+        let leased = self.ledger.chips();
         let serviceable = conditions.serviceable.contains(chip);
         if !serviceable && (!conditions.reach.contains(&chip) || conditions.unavailable(chip).is_some()) {
             ChipState::Unavailable
@@ -160,24 +164,27 @@ impl Machine {
     /// Whether a lease that is over is about to let go of some chips without anyone having to do anything.
     pub fn is_letting_go(&self, id: LeaseId) -> bool {
         let is_being_checked = |chip| self.conditions.observations.get(chip).is_some_and(|seen| seen.checking);
-        self.ledger.get(id).filter(|lease| lease.ending().is_some()).is_some_and(|lease| match lease.is_in_use() {
-            true => lease.request.hosted,
-            false => lease.chips.iter().any(is_being_checked),
-        })
+        let Some(lease) = self.ledger.get(id).filter(|lease| lease.ending().is_some()) else { return false };
+        if lease.is_in_use() { lease.request.hosted } else { lease.chips.iter().any(is_being_checked) }
     }
 
     /// The lease whose job a chip's holder belongs to: the innermost, if one job has started another.
     pub fn lease_of(&self, chip: Slot, holder: &Holder) -> Option<&Arc<Lease>> {
         let host = self.grid.host_of(chip);
-        let here = self.holders().filter(|lease| lease.has_chip_among(&self.grid.slot_range(Some(host)))).collect_vec();
+        let here = self.holders().filter(|lease| self.is_chosen(lease, host)).collect_vec();
         let is_job_of = |lease: &Lease, process| lease.job_on(host) == Some(process);
         holder.lineage.iter().find_map(|&process| here.iter().copied().find(|lease| is_job_of(lease, process)))
     }
 
     /// The chips outside a lease that its job has open.
     pub fn strays_of(&self, lease: &Lease) -> impl Iterator<Item = Slot> {
-        let host = lease.chips.first().filter(|_| lease.chips.len() < self.grid.per_host());
-        let around = host.map(|&chip| self.grid.slot_range(Some(self.grid.host_of(chip)))).unwrap_or_default();
+        // Only a lease of part of a host has other chips within its job's reach.
+        let around = match lease.chips.first() {
+            Some(&chip) if lease.chips.len() < self.grid.per_host() => {
+                self.grid.slot_range(Some(self.grid.host_of(chip)))
+            }
+            _ => 0..0,
+        };
         around.filter(|chip| !lease.chips.contains(chip)).filter(|&chip| {
             let holders = self.conditions.observations.get(&chip).into_iter().flat_map(|seen| &seen.holders);
             holders.filter_map(|holder| self.lease_of(chip, holder)).any(|theirs| theirs.id == lease.id)
@@ -205,12 +212,12 @@ impl Machine {
     pub fn fit(&self, owner: &Principal, demand: &Demand) -> Result<Fit> {
         let request = Request::new(owner.clone(), demand.clone());
         self.check_possible(&request)?;
-        Ok(self.place_now(&request, None, Time::ZERO).map(Fit::Now).unwrap_or_else(|| {
-            let reach = ChipSet::of_range(self.grid.chip_count(), self.reach());
-            let nearest =
-                self.cheapest(demand, &self.attainable(), |_| 1).or_else(|| self.cheapest(demand, &reach, |_| 1));
-            Fit::Blocked { nearest: nearest.unwrap_or_default(), reason: self.obstacle(&request).message }
-        }))
+        if let Some(place) = self.place_now(&request, None, Time::ZERO) {
+            return Ok(Fit::Now(place));
+        }
+        let reach = ChipSet::of_range(self.grid.chip_count(), self.reach());
+        let nearest = self.cheapest(demand, &self.attainable(), |_| 1).or_else(|| self.cheapest(demand, &reach, |_| 1));
+        Ok(Fit::Blocked { nearest: nearest.unwrap_or_default(), reason: self.obstacle(&request).message })
     }
 
     pub(super) fn check_possible(&self, request: &Request) -> Result<()> {
@@ -225,7 +232,10 @@ impl Machine {
     }
 
     pub(super) fn place_now(&self, request: &Request, time_limit: Option<Duration>, now: Time) -> Option<Place> {
-        let offer = self.is_within_cap(request, 0).then(|| self.grantable())?;
+        if !self.is_within_cap(request, 0) {
+            return None;
+        }
+        let offer = self.grantable();
         self.grid.place(&request.demand, &offer).or_else(|| self.place_on_loan(request, time_limit, &offer, now))
     }
 }

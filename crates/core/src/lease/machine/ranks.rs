@@ -8,7 +8,7 @@ use super::{Step, end::ending_of_release};
 use crate::lease::{Cause, Ending, JobReport, Lease, LeaseId, Phase, Rank, RankState};
 
 impl Step<'_> {
-    /// A rank says how it has fared. Only its first word counts, but it may say later that all of it has gone.
+    /// A rank says how it has fared. Only its first report counts, but a later one may say that its processes are gone.
     pub(super) fn rank_ended(&mut self, id: LeaseId, host: usize, report: &JobReport) -> Result<()> {
         let lease = self.machine.lease(id)?.clone();
         let is_needed = lease.is_waiting() || self.machine.is_chosen(&lease, host);
@@ -42,6 +42,7 @@ impl Step<'_> {
         }
     }
 
+    /// Records a rank's end. The gang ends with the first rank that fails, as `cause`, or else with the last.
     pub(super) fn settle(
         &mut self,
         lease: &Arc<Lease>,
@@ -67,22 +68,20 @@ impl Step<'_> {
         }
 
         let is_last = !after.ranks.values().any(|rank| rank.state == RankState::Running);
-        match report.failure.as_ref().filter(|_| was_running) {
-            Some(how) => {
-                let number = lease.started_ranks().take_while(|&(other, _)| other != host).count();
-                let verb = if state == RankState::Lost { "was lost" } else { "failed" };
-                let message = format!("the gang's rank {number} on {} {verb}: {how}", self.machine.host_name(host));
-                let ending = match lease.notice().filter(|notice| notice.due.is_some()) {
-                    Some(notice) => Ending::new(notice.ending.cause, format!("{}; {message}", notice.ending.message)),
-                    None => Ending::new(cause, message),
-                };
-                self.end(&Arc::new(after), Ending { exit_status: report.exit_status, ..ending });
-            }
-            None if !is_last => {
-                let after = self.save(after);
-                self.set_silence(&after, host, false);
-            }
-            None => self.end(&Arc::new(after), ending_of_release(lease, None, report)),
+        if was_running && let Some(how) = &report.failure {
+            let number = lease.started_ranks().take_while(|&(other, _)| other != host).count();
+            let verb = if state == RankState::Lost { "was lost" } else { "failed" };
+            let message = format!("the gang's rank {number} on {} {verb}: {how}", self.machine.host_name(host));
+            let ending = match lease.notice().filter(|notice| notice.due.is_some()) {
+                Some(notice) => Ending::new(notice.ending.cause, format!("{}; {message}", notice.ending.message)),
+                None => Ending::new(cause, message),
+            };
+            self.end(&Arc::new(after), Ending { exit_status: report.exit_status, ..ending });
+        } else if is_last {
+            self.end(&Arc::new(after), ending_of_release(lease, None, report));
+        } else {
+            let after = self.save(after);
+            self.set_silence(&after, host, false);
         }
     }
 }

@@ -11,15 +11,23 @@ use super::{Hosts, Machine, RESTART_GRACE, Step, accounts::CHECKPOINT_EVERY};
 use crate::lease::{Cause, Ending, Lease, Now, Outbox, Phase, Principal, Record, Scope, Volatile};
 
 impl Machine {
-    /// Takes up stored state. Tell a new machine that runs alone first which chips are open, so that it knows what still
-    /// drains. The hosts of a slice are silent until they join.
+    /// Takes up stored state. A machine that runs alone must first be told which chips are open, so that it knows what
+    /// still drains. The hosts of a slice are silent until they join.
     pub fn restore(&mut self, now: Now, records: Vec<Record>, boot_id: &str, out: &mut Outbox) {
         self.step(now, out, |step| {
             match step.machine.hosts.clone() {
-                Hosts::Alone(host) => _ = step.out.reassigned.insert(host),
-                Hosts::Slice(names) => (0..names.len()).for_each(|host| step.host_silent(host)),
+                Hosts::Alone(host) => {
+                    step.out.reassigned.insert(host);
+                }
+                Hosts::Slice(names) => {
+                    for host in 0..names.len() {
+                        step.host_silent(host);
+                    }
+                }
             }
-            records.into_iter().for_each(|record| step.machine.load(record, now));
+            for record in records {
+                step.machine.load(record, now);
+            }
             // The state may be an old copy, or new after a loss. Fences rise more slowly than the clock's microseconds,
             // so this is past any that it does not know of.
             step.skip_fences_to(now.wall.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros() as u64);
@@ -48,17 +56,22 @@ impl Machine {
 
     fn load(&mut self, record: Record, now: Now) {
         match record {
-            Record::Counters(counters) => (self.counters, self.stored_counters) = (counters, counters),
+            Record::Counters(counters) => {
+                self.counters = counters;
+                self.stored_counters = counters;
+            }
             Record::SkippedFences(skipped) => self.skipped_fences = skipped.into(),
             Record::Cordon { chip, reason } => Arc::make_mut(&mut self.conditions).set_cordon(chip, reason),
             Record::Lease(lease) => {
-                _ = self.ledger.put(Lease { volatile: Volatile::default(), ..Arc::unwrap_or_clone(lease) })
+                self.ledger.put(Lease { volatile: Volatile::default(), ..Arc::unwrap_or_clone(lease) });
             }
             Record::Gone(id) => self.ledger.remove(id),
             Record::PastGang(lease) => self.past_gangs.restore(lease, now.time),
             Record::GangForgotten(id) => self.past_gangs.remove(id),
-            Record::Share(owner, share) => self.shares.extend(share.map(|share| (owner, (share, 0.0)))),
-            Record::History(_) => {}
+            Record::Share(owner, Some(share)) => {
+                self.shares.insert(owner, (share, 0.0));
+            }
+            Record::Share(_, None) | Record::History(_) => {}
         }
     }
 }
@@ -74,14 +87,16 @@ impl Step<'_> {
         }
         let volatile = &mut lease.volatile;
         // Only the wall clock can say how long it has run. Whatever that says, the holder gets its notice.
-        let used = self.now.wall.duration_since(stored.since).ok().filter(|_| stored.fence > 0).unwrap_or_default();
+        let age = self.now.wall.duration_since(stored.since).unwrap_or_default();
+        let used = if stored.fence > 0 { age } else { Duration::ZERO };
         volatile.time_up_at = stored.time_limit.map(|limit| self.after(limit.saturating_sub(used)));
         volatile.followers = volatile.followers.max(stored.request.unattended.into());
         volatile.is_out_of_touch = volatile.followers == 0;
         volatile.lost_chip = self.machine.lost_chip(stored);
         volatile.wait_until = self.after(RESTART_GRACE.max(stored.wait));
         volatile.revoked_at = self.after(stored.revocation.as_ref().map(|it| it.grace).unwrap_or_default());
-        volatile.expires = time_to_come_back(stored).filter(|_| volatile.followers == 0).map(|time| self.after(time));
+        volatile.expires =
+            if volatile.is_out_of_touch { time_to_come_back(stored).map(|time| self.after(time)) } else { None };
         volatile.settled_until = (stored.phase == Phase::Gathering).then(|| self.after(super::prepare::SETTLED_FOR));
         volatile.phase_until = match (&stored.phase, &stored.request.gang) {
             (Phase::Gathering, Some(gang)) => Some(self.after(gang.barrier)),
@@ -121,9 +136,13 @@ impl Step<'_> {
 
 /// A gang that runs needs no follower, since its ranks are watched.
 pub(super) fn time_to_come_back(lease: &Lease) -> Option<Duration> {
+    if lease.is_waiting() {
+        return Some(RESTART_GRACE);
+    }
+    if lease.request.gang.is_some() && lease.fence > 0 {
+        return None;
+    }
     match lease.request.scope {
-        _ if lease.is_waiting() => Some(RESTART_GRACE),
-        _ if lease.request.gang.is_some() && lease.fence > 0 => None,
         Scope::UntilReleased => (lease.fence == 0).then_some(RESTART_GRACE),
         Scope::Renewed { ttl: own } | Scope::Stream { linger: own } => Some(own.max(RESTART_GRACE)),
     }

@@ -38,7 +38,9 @@ impl Plan {
     /// Takes out the chips that are kept for waiters.
     pub fn exclude_from(&self, mut chips: ChipSet) -> ChipSet {
         let earmarked = self.earmark.iter().map(|(_, place)| place);
-        self.claims.values().chain(earmarked).for_each(|place| chips.set_all(place, false));
+        for place in self.claims.values().chain(earmarked) {
+            chips.set_all(place, false);
+        }
         chips
     }
 }
@@ -71,13 +73,14 @@ impl Pass {
 impl Machine {
     /// Whether its owner may have its chips too, counting what their waiters other than `except` have claimed.
     pub(super) fn is_within_cap(&self, request: &Request, except: LeaseId) -> bool {
-        self.policy.chips_per_user.filter(|_| !request.is_sure_to_yield()).is_none_or(|cap| {
-            let counts = |other: &Request| other.owner.is(&request.owner) && !other.is_sure_to_yield();
-            let is_theirs = |id| id != except && self.ledger.get(id).is_some_and(|it| counts(&it.request));
-            let claimed: usize =
-                self.plan.claims.iter().filter(|(id, _)| is_theirs(**id)).map(|(_, it)| it.len()).sum();
-            self.ledger.usage(&request.owner).chips + claimed + request.demand.chip_count() <= cap
-        })
+        let Some(cap) = self.policy.chips_per_user else { return true };
+        if request.is_sure_to_yield() {
+            return true;
+        }
+        let counts = |other: &Request| other.owner.is(&request.owner) && !other.is_sure_to_yield();
+        let is_theirs = |id| id != except && self.ledger.get(id).is_some_and(|it| counts(&it.request));
+        let claimed: usize = self.plan.claims.iter().filter(|(id, _)| is_theirs(**id)).map(|(_, it)| it.len()).sum();
+        self.ledger.usage(&request.owner).chips + claimed + request.demand.chip_count() <= cap
     }
 
     /// The chips of the live leases that would yield to a waiter.
@@ -86,7 +89,7 @@ impl Machine {
         if waiter.preemptible { leased.idle.clone() } else { leased.idle.clone().with(&leased.preemptible) }
     }
 
-    /// Those that can be had by giving notice, or by waiting for a lease that is over.
+    /// The chips that can be had by giving notice, or by waiting for a lease that is over.
     fn clearable_for(&self, waiter: &Request) -> ChipSet {
         self.free().with(&self.ledger.chips().draining).with(&self.yielding_to(waiter))
     }
@@ -98,10 +101,14 @@ impl Machine {
         }
         // Chips that are neither leased nor grantable are the last resort.
         let mut costs = vec![u64::from(u32::MAX); self.grid.chip_count()];
-        self.plan.exclude_from(self.free()).iter().for_each(|chip| costs[chip] = 0);
+        for chip in self.grantable().iter() {
+            costs[chip] = 0;
+        }
         for lease in self.ledger.holders().values() {
             let cost = weigh(lease);
-            lease.chips.iter().for_each(|&chip| costs[chip] = cost);
+            for &chip in lease.chips.iter() {
+                costs[chip] = cost;
+            }
         }
         self.grid.cheapest(demand, offer, |chip| costs[chip])
     }
@@ -115,25 +122,30 @@ impl Step<'_> {
         }
         self.reorder_queue();
         let mut pass = self.begin_pass();
-        let (claims, queue) = (&self.machine.plan.claims, self.machine.ledger.queue());
-        let firsts = queue.heads_of_lines().chain(claims.keys().map(|id| &queue.waiters()[id]));
+        let queue = self.machine.ledger.queue();
+        let claimants = self.machine.plan.claims.keys().map(|id| &queue.waiters()[id]);
+        let firsts = queue.heads_of_lines().chain(claimants);
         let mut order: BinaryHeap<_> = firsts.map(|waiter| Reverse(queue.key(waiter))).collect();
         while let Some(Reverse(key)) = order.pop() {
+            // A claimant is in the heap twice if it also leads its line.
             if order.peek() == Some(&Reverse(key)) {
                 continue;
             }
             let Some(waiter) = self.machine.ledger.queue().waiters().get(&key.seniority.id).cloned() else { continue };
             if self.serve(&waiter, &mut pass) {
                 let queue = self.machine.ledger.queue();
-                order.extend(queue.next_in_line(&waiter).map(|next| Reverse(queue.key(next))));
+                if let Some(next) = queue.next_in_line(&waiter) {
+                    order.push(Reverse(queue.key(next)));
+                }
             }
         }
         // A later claim of its owner's may have taken the earmark's waiter over the cap.
-        let machine = &*self.machine;
-        self.reschedule |=
-            machine.plan.earmark.as_ref().is_some_and(|(id, _)| {
-                machine.ledger.get(*id).is_some_and(|it| !machine.is_within_cap(&it.request, *id))
-            });
+        if let Some((id, _)) = self.machine.plan.earmark
+            && let Some(waiter) = self.machine.ledger.get(id)
+            && !self.machine.is_within_cap(&waiter.request, id)
+        {
+            self.reschedule = true;
+        }
         if self.machine.plan != before {
             self.machine.revision += 1;
             self.give_and_withdraw_notices(&before);
@@ -143,7 +155,9 @@ impl Step<'_> {
     /// Drops the claims that no longer make sense, and sets the earmark aside to be earned again.
     fn begin_pass(&mut self) -> Pass {
         let machine = &mut *self.machine;
-        let (free, attainable, leased) = (machine.free(), machine.attainable(), machine.ledger.chips());
+        let free = machine.free();
+        let attainable = machine.attainable();
+        let leased = machine.ledger.chips();
         let clearable =
             free.clone().with(&leased.preemptible).with(&leased.idle).with(&leased.draining).within(&attainable);
         let earlier_earmark = machine.plan.earmark.take();
@@ -157,7 +171,8 @@ impl Step<'_> {
                 machine.plan.claims.remove(&id);
             }
         }
-        let (offer, claimable) = (machine.plan.exclude_from(free), machine.plan.exclude_from(clearable));
+        let offer = machine.plan.exclude_from(free);
+        let claimable = machine.plan.exclude_from(clearable);
         Pass { offer, claimable, attainable, earlier_earmark, failures: HashMap::new() }
     }
 
@@ -172,12 +187,15 @@ impl Step<'_> {
             return false;
         }
 
-        let (machine, is_there) = (&*self.machine, waiter.volatile.followers > 0);
+        let machine = &*self.machine;
+        let is_there = waiter.volatile.followers > 0;
         let failed = pass.failures.entry((request.demand.clone(), request.preemptible)).or_default();
-        let place = if failed.to_fit { None } else { machine.grid.place(&request.demand, &pass.offer) };
+        let mut place = if failed.to_fit { None } else { machine.grid.place(&request.demand, &pass.offer) };
         failed.to_fit = place.is_none();
-        let on_loan = || machine.place_on_loan(request, waiter.time_limit, &pass.offer, self.now.time);
-        if let Some(place) = place.or_else(|| is_there.then(on_loan)?) {
+        if place.is_none() && is_there {
+            place = machine.place_on_loan(request, waiter.time_limit, &pass.offer, self.now.time);
+        }
+        if let Some(place) = place {
             pass.keep(&place);
             if is_there {
                 self.count_overtake(waiter);
@@ -209,10 +227,13 @@ impl Step<'_> {
         }
         let free = self.machine.free();
         let mut offer = pass.offer.clone();
-        claim.iter().for_each(|&chip| offer.set(chip, free.contains(chip)));
-        let place = match offer.contains_all(claim) {
-            true => Some(claim.clone()),
-            false => self.machine.grid.place(&waiter.request.demand, &offer),
+        for &chip in claim.iter() {
+            offer.set(chip, free.contains(chip));
+        }
+        let place = if offer.contains_all(claim) {
+            Some(claim.clone())
+        } else {
+            self.machine.grid.place(&waiter.request.demand, &offer)
         };
         if let Some(place) = place {
             // What it claimed and did not use may suit someone who has been passed over.
@@ -232,16 +253,21 @@ impl Step<'_> {
         let weigh = |lease: &Lease| if lease.ending().is_some() { 0 } else { lease.chips.len() as u64 };
         let place =
             self.machine.cheapest(&waiter.demand, &self.machine.clearable_for(waiter).within(claimable), weigh)?;
-        let jumps_the_queue = |(_, earmark): &(LeaseId, Place)| {
-            !yielding.contains_any(&place) && place.iter().any(|chip| earmark.binary_search(chip).is_ok())
-        };
-        (!self.machine.plan.earmark.as_ref().is_some_and(jumps_the_queue)).then_some(place)
+        // To take earmarked chips without preempting anyone would only be to jump the queue.
+        if let Some((_, earmark)) = &self.machine.plan.earmark
+            && !yielding.contains_any(&place)
+            && place.iter().any(|chip| earmark.binary_search(chip).is_ok())
+        {
+            return None;
+        }
+        Some(place)
     }
 
     fn earmark(&mut self, waiter: &Lease, pass: &mut Pass) {
-        let kept = (pass.earlier_earmark.clone())
-            .filter(|(id, place)| *id == waiter.id && pass.attainable.contains_all(place))
-            .map(|(_, place)| place);
+        let kept = match &pass.earlier_earmark {
+            Some((id, place)) if *id == waiter.id && pass.attainable.contains_all(place) => Some(place.clone()),
+            _ => None,
+        };
         // Chips idle while they are gathered from smaller leases, and beside a job that splits a larger one's place.
         let demand = &waiter.request.demand;
         let misfit = |holder: &Lease| {
@@ -280,9 +306,11 @@ impl Step<'_> {
                 Preemption { cause, message: message.into(), due }
             });
             if preemption != lease.volatile.preemption {
-                let withdrawn =
-                    lease.volatile.preemption.clone().filter(|_| preemption.is_none() && lease.request.supervised);
-                self.update(lease.with(|it| (it.volatile.preemption, it.volatile.withdrawn) = (preemption, withdrawn)));
+                let is_withdrawn = preemption.is_none() && lease.request.supervised;
+                self.update(lease.with(|it| {
+                    let earlier = std::mem::replace(&mut it.volatile.preemption, preemption);
+                    it.volatile.withdrawn = if is_withdrawn { earlier } else { None };
+                }));
                 self.out.effects.push(Effect::Changed(lease.id));
             }
         }

@@ -10,7 +10,7 @@ use crate::lease::{Lease, Place};
 pub(super) const MOST_OVERTAKES: usize = 8;
 
 impl Step<'_> {
-    /// Chips that have to be gathered from several leases would go to lighter users one by one.
+    /// Gives the waiter a turn if its chips must be gathered from several leases, or lighter users would take each.
     pub(super) fn protect_earmark(&mut self, waiter: &Lease, place: &Place) {
         let has = |holder: &Lease, chip| holder.chips.binary_search(chip).is_ok();
         if !self.machine.holders().any(|holder| place.iter().all(|chip| has(holder, chip))) {
@@ -20,7 +20,8 @@ impl Step<'_> {
 
     /// For a waiter that is about to be given chips.
     pub(super) fn count_overtake(&mut self, by: &Lease) {
-        let (machine, queue) = (&*self.machine, self.machine.ledger.queue());
+        let machine = &*self.machine;
+        let queue = machine.ledger.queue();
         if queue.waiters().get_min().is_some_and(|(oldest, _)| *oldest == by.id) {
             self.machine.overtakes = 0;
         } else if machine.overtakes + 1 < MOST_OVERTAKES {
@@ -30,9 +31,13 @@ impl Step<'_> {
             let could_run = queue.heads_of_lines().filter(|it| {
                 machine.is_within_cap(&it.request, it.id) && machine.grid.fits(&it.request.demand, &attainable)
             });
-            let oldest = could_run.min_by_key(|it| queue.key(it).seniority).filter(|it| it.id != by.id).cloned();
+            let oldest = could_run.min_by_key(|it| queue.key(it).seniority).cloned();
             self.machine.overtakes = 0;
-            oldest.inspect(|oldest| self.give_turn(oldest));
+            if let Some(oldest) = oldest
+                && oldest.id != by.id
+            {
+                self.give_turn(&oldest);
+            }
         }
     }
 
