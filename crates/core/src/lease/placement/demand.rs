@@ -100,13 +100,14 @@ impl Grid {
             ),
         };
         let whole = self.hosts.times(self.host_shape);
-        match may_span {
-            true => error!(
+        if may_span {
+            error!(
                 INVALID_ARGUMENT,
                 "a job cannot use {demand} of this {whole} slice; ask for {within} on one host, \
                  or a box of whole hosts such as {across}"
-            ),
-            false => error!(INVALID_ARGUMENT, "a job cannot use {demand} on one host here; ask for {within}"),
+            )
+        } else {
+            error!(INVALID_ARGUMENT, "a job cannot use {demand} on one host here; ask for {within}")
         }
     }
 

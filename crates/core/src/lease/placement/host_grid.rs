@@ -55,7 +55,9 @@ impl HostGrid {
         let mut fits = self.columns.clone();
         // Each round doubles the extent that a set bit stands for.
         for step in doubling_steps(along) {
-            fits.iter_mut().for_each(|bits| *bits &= bits.checked_shr(step as u32).unwrap_or(0));
+            for bits in &mut fits {
+                *bits &= bits.checked_shr(step as u32).unwrap_or(0);
+            }
         }
         for step in doubling_steps(down) {
             for (u, v) in iproduct!(0..width, 0..depth) {
@@ -80,7 +82,9 @@ impl HostGrid {
             strip.fill(u64::MAX);
             let west_row = self.row(u0.wrapping_sub(1)).unwrap_or(&outside);
             for u1 in u0..width {
-                strip.iter_mut().zip(&self.columns[u1 * depth..]).for_each(|(strip, column)| *strip &= column);
+                for (strip, column) in strip.iter_mut().zip(&self.columns[u1 * depth..]) {
+                    *strip &= column;
+                }
                 if strip.iter().zip(west_row).all(|(strip, west)| strip & !west == 0) {
                     break;
                 }
@@ -148,17 +152,14 @@ impl Leftovers {
                 let lower_parts = below[axis][start + 1..=start + length].iter_mut();
                 let upper_parts = above[axis][start..start + length].iter_mut().rev();
                 for ((lower, upper), layers) in lower_parts.zip(upper_parts).zip(1..) {
-                    (*lower, *upper) = ((*lower).max(area * layers), (*upper).max(area * layers));
+                    *lower = (*lower).max(area * layers);
+                    *upper = (*upper).max(area * layers);
                 }
             }
         });
-        let carry_forward = |most: usize, here: &mut usize| {
-            *here = most.max(*here);
-            *here
-        };
         for axis in 0..3 {
-            below[axis].iter_mut().fold(0, carry_forward);
-            above[axis].iter_mut().rev().fold(0, carry_forward);
+            carry_maximum(below[axis].iter_mut());
+            carry_maximum(above[axis].iter_mut().rev());
         }
         Self { below, above }
     }
@@ -166,5 +167,14 @@ impl Leftovers {
     pub fn largest_without(&self, Region { origin, shape }: Region) -> usize {
         let beyond = |axis: usize| self.below[axis][origin[axis]].max(self.above[axis][origin[axis] + shape.0[axis]]);
         beyond(0).max(beyond(1)).max(beyond(2))
+    }
+}
+
+/// Raises each value to the largest of those before it.
+fn carry_maximum<'a>(values: impl Iterator<Item = &'a mut usize>) {
+    let mut most = 0;
+    for value in values {
+        most = most.max(*value);
+        *value = most;
     }
 }

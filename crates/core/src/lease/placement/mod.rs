@@ -98,7 +98,8 @@ impl Grid {
 
     /// The place for a checked demand, among the chips on offer, whose chips cost least in all.
     pub fn cheapest(&self, demand: &Demand, offer: &ChipSet, cost: impl Fn(Slot) -> u64) -> Option<Place> {
-        let (count, per_host) = (demand.chip_count(), self.per_host());
+        let count = demand.chip_count();
+        let per_host = self.per_host();
         let cost_of = |first: Slot, width: usize| (first..first + width).map(&cost).sum::<u64>();
         match *demand {
             Demand::Any { host, .. } if !self.flat && count <= per_host => {
@@ -122,7 +123,7 @@ impl Grid {
     /// Up to `most` shapes that are free, most chips first. None fits inside another, however it is turned.
     pub fn largest_shapes(&self, free: &ChipSet, most: usize) -> Vec<Shape> {
         if self.flat {
-            return (!free.is_empty()).then(|| Shape([free.len(), 1, 1])).into_iter().collect();
+            return if free.is_empty() { Vec::new() } else { vec![Shape([free.len(), 1, 1])] };
         }
         let mut shapes = Vec::new();
         self.whole_hosts(free).for_each_maximal(|region| shapes.push(region.shape.times(self.host_shape)));
@@ -175,7 +176,8 @@ impl Grid {
     fn best_region(&self, size: Size, free: &ChipSet) -> Option<Region> {
         let hosts = self.whole_hosts(free);
         let mut regions = self.regions(size, &hosts);
-        let (first, per_host) = (regions.next()?, self.per_host());
+        let first = regions.next()?;
+        let per_host = self.per_host();
         let leftovers = Leftovers::new(self.hosts, &hosts);
         let free_hosts = Sums::new(self.hosts, |rank| is_whole(free, rank * per_host, per_host).into());
         let score = |region| (leftovers.largest_without(region), Reverse(free_hosts.inside_and_touching(region)));

@@ -16,10 +16,12 @@ impl Sums {
     pub fn new(bounds: Shape, value: impl Fn(usize) -> u64) -> Self {
         let corners = Shape(bounds.0.map(|side| side + 1));
         let mut totals = vec![0; corners.volume()];
-        let (row, plane) = (corners.0[0], corners.0[0] * corners.0[1]);
+        let row = corners.0[0];
+        let plane = row * corners.0[1];
         for z in 0..bounds.0[2] {
             for y in 0..bounds.0[1] {
-                let (first_rank, first_corner) = (bounds.rank([0, y, z]), corners.rank([1, y + 1, z + 1]));
+                let first_rank = bounds.rank([0, y, z]);
+                let first_corner = corners.rank([1, y + 1, z + 1]);
                 let mut along_row = 0;
                 for x in 0..bounds.0[0] {
                     let at = first_corner + x;
