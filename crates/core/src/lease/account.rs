@@ -43,11 +43,11 @@ pub struct Load {
     pub is_idle: bool,
 }
 
-/// An active lease's load. Of all this, the machine's decisions rest only on `is_overdue`.
+/// An active lease's load. The machine's decisions rest only on `is_overdue`; the rest is for display and accounts.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Activity {
     pub by_host: OrdMap<usize, Load>,
-    /// Up to when the account has it.
+    /// When the load was last added to the account.
     pub noted_at: Time,
     pub idle_since: Option<Time>,
     /// When it will have been idle for longer than the limit.
@@ -58,9 +58,12 @@ pub struct Activity {
 impl Activity {
     /// Over the hosts where it is known.
     pub fn load(&self) -> Option<Load> {
+        if self.by_host.is_empty() {
+            return None;
+        }
         let all = || self.by_host.values();
         let duty_cycles: Vec<_> = all().filter_map(|load| load.duty_cycle).collect();
-        (!self.by_host.is_empty()).then(|| Load {
+        Some(Load {
             memory_used_bytes: all().filter_map(|load| load.memory_used_bytes).reduce(u64::saturating_add),
             memory_total_bytes: all().filter_map(|load| load.memory_total_bytes).reduce(u64::saturating_add),
             duty_cycle: (!duty_cycles.is_empty()).then(|| duty_cycles.iter().sum::<f64>() / duty_cycles.len() as f64),
@@ -98,9 +101,11 @@ impl Lease {
 
     /// Brings the account's figures of load up to date.
     pub(super) fn note_load(&mut self, now: Time) {
-        let (activity, account) = (&mut self.volatile.activity, &mut self.account);
-        let seconds = now.saturating_sub(std::mem::replace(&mut activity.noted_at, now)).as_secs_f64();
+        let activity = &mut self.volatile.activity;
+        let seconds = now.saturating_sub(activity.noted_at).as_secs_f64();
+        activity.noted_at = now;
         let load = activity.load().unwrap_or_default();
+        let account = &mut self.account;
         account.peak_memory_bytes = account.peak_memory_bytes.max(load.memory_used_bytes);
         if let Some(duty_cycle) = load.duty_cycle {
             account.measured_seconds += seconds;

@@ -48,7 +48,7 @@ pub struct Warnings {
     pub is_preempted: bool,
     /// For people to read.
     pub maintenance: Option<Arc<str>>,
-    /// That has begun or is about to, so a new job would be cut off.
+    /// The maintenance has begun or is about to, so a new job would be cut off.
     pub is_maintenance_due: bool,
 }
 
@@ -125,8 +125,15 @@ impl Lease {
 
 impl Agent {
     pub fn new(host: usize, slots: Range<Slot>, Recollection { held, outcomes }: Recollection) -> Self {
-        let (rounds, killed) = Default::default();
-        Self { host, slots, assignment: held, is_assigned: false, rounds, killed, outcomes }
+        Self {
+            host,
+            slots,
+            assignment: held,
+            is_assigned: false,
+            rounds: BTreeMap::new(),
+            killed: BTreeSet::new(),
+            outcomes,
+        }
     }
 
     pub fn assign(&mut self, assignment: Assignment) {
@@ -135,7 +142,8 @@ impl Agent {
             .retain(|&round, _| leases.iter().any(|it| it.phase == Phase::Confirming && it.volatile.round == round));
         self.killed.retain(|key| leases.iter().any(|lease| lease.key() == *key));
         self.outcomes.retain(|key, _| leases.iter().any(|lease| lease.key() == *key && lease.is_running_on(self.host)));
-        (self.assignment, self.is_assigned) = (assignment, true);
+        self.assignment = assignment;
+        self.is_assigned = true;
     }
 
     /// What a coordinator with an older copy of the state would need to be told: the leases that have been granted.
@@ -149,7 +157,7 @@ impl Agent {
         self.is_assigned && self.assignment.leases.iter().all(|lease| lease.ending().is_some() && !lease.is_in_use())
     }
 
-    /// Keeps a running rank's outcome until a coordinator has it. The first word counts.
+    /// Keeps a running rank's outcome until a coordinator has it. Only the first report counts.
     pub fn keep_outcome(&mut self, key: LeaseKey, outcome: JobReport) {
         self.outcomes.entry(key).or_insert(outcome);
     }
@@ -164,11 +172,9 @@ impl Agent {
         let has_stray_drivers = self.tend_drivers(host, &mut leases);
         self.tend_jobs(host, &mut leases);
         let is_guarded = self.guard(host);
-        // After those, so that a chip which a process has left open is known no later than that process's end.
-        let confirming = self.assignment.leases.iter().filter(|lease| lease.phase == Phase::Confirming);
-        let known_rounds = self.rounds.len();
-        confirming.for_each(|lease| _ = self.rounds.entry(lease.volatile.round).or_default());
-        host.look(&|index| self.is_in_use(index), afresh || self.rounds.len() > known_rounds);
+        // Chips are looked at after processes, so that one left open is known no later than its process's end.
+        let has_new_rounds = self.begin_rounds();
+        host.look(&|index| self.is_in_use(index), afresh || has_new_rounds);
         if is_guarded && !has_stray_drivers && !host.is_trying_chips() && self.confirm(&host.chips()) {
             host.look(&|index| self.is_in_use(index), false);
         }
@@ -195,8 +201,20 @@ impl Agent {
         self.is_assigned && host.guard(&self.slots.clone().map(lease_of).collect::<Vec<_>>())
     }
 
+    /// Takes note of each request for confirmation, and returns whether any is new.
+    fn begin_rounds(&mut self) -> bool {
+        let known_rounds = self.rounds.len();
+        for lease in self.assignment.leases.iter().filter(|lease| lease.phase == Phase::Confirming) {
+            self.rounds.entry(lease.volatile.round).or_default();
+        }
+        self.rounds.len() > known_rounds
+    }
+
     fn confirmation_of(&self, lease: &Lease) -> Option<&Confirmation> {
-        self.rounds.get(&lease.volatile.round).filter(|_| lease.phase == Phase::Confirming)?.as_ref()
+        if lease.phase != Phase::Confirming {
+            return None;
+        }
+        self.rounds.get(&lease.volatile.round)?.as_ref()
     }
 
     /// A job may start as soon as its chips are confirmed, before we hear of the grant.
@@ -212,13 +230,15 @@ impl Agent {
         let mut has_answered = false;
         for lease in self.assignment.leases.iter().filter(|lease| lease.phase == Phase::Confirming) {
             let seen = || lease.chips.iter().map(|slot| slot - self.slots.start).map(|index| (index, &chips[index]));
-            let (round, answer) = (lease.volatile.round, self.rounds.entry(lease.volatile.round).or_default());
+            let round = lease.volatile.round;
+            let answer = self.rounds.entry(round).or_default();
             if answer.is_none() && seen().all(|(_, chip)| !chip.checking) {
                 let refusal = seen().find_map(|(index, chip)| {
                     let fault = chip.unavailable.as_deref().or(chip.open.then_some("open"))?;
                     Some(format!("chip index {index} is {fault}").into())
                 });
-                (*answer, has_answered) = (Some(Confirmation { round, refusal }), true);
+                *answer = Some(Confirmation { round, refusal });
+                has_answered = true;
             }
         }
         has_answered

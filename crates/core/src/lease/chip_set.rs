@@ -17,9 +17,11 @@ impl ChipSet {
     pub fn of_range(capacity: usize, slots: Range<Slot>) -> Self {
         let mut set = Self::empty(capacity);
         for (place, word) in set.words.iter_mut().enumerate() {
-            let below =
-                |end: Slot| u64::MAX.checked_shl(end.saturating_sub(place * 64) as u32).map_or(u64::MAX, |it| !it);
-            *word = below(slots.end) & !below(slots.start);
+            let bits_below = |end: Slot| match end.saturating_sub(place * 64) {
+                count @ 0..64 => (1 << count) - 1,
+                _ => u64::MAX,
+            };
+            *word = bits_below(slots.end) & !bits_below(slots.start);
         }
         set
     }
@@ -42,7 +44,9 @@ impl ChipSet {
     }
 
     pub fn set_all(&mut self, slots: &[Slot], member: bool) {
-        slots.iter().for_each(|&slot| self.set(slot, member));
+        for &slot in slots {
+            self.set(slot, member);
+        }
     }
 
     /// The `width` bits from `first` on. `width` is 1, 2, 4 or 8, and divides `first`.
@@ -75,7 +79,9 @@ impl ChipSet {
     }
 
     fn combine(mut self, other: &Self, operation: impl Fn(u64, u64) -> u64) -> Self {
-        self.words.iter_mut().zip(&other.words).for_each(|(ours, &theirs)| *ours = operation(*ours, theirs));
+        for (ours, &theirs) in self.words.iter_mut().zip(&other.words) {
+            *ours = operation(*ours, theirs);
+        }
         self
     }
 }
@@ -83,7 +89,10 @@ impl ChipSet {
 /// The places of a word's set bits, lowest first.
 pub(super) fn ones(mut word: u64) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
-        let lowest = (word != 0).then(|| word.trailing_zeros() as usize)?;
+        if word == 0 {
+            return None;
+        }
+        let lowest = word.trailing_zeros() as usize;
         word &= word - 1;
         Some(lowest)
     })

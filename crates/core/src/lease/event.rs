@@ -89,7 +89,7 @@ pub enum Event {
         id: LeaseId,
         message: Arc<str>,
     },
-    /// No reason lifts the cordon.
+    /// Without a `reason`, it lifts the cordon.
     Cordon {
         chips: Vec<Slot>,
         reason: Option<Arc<str>>,

@@ -44,7 +44,7 @@ pub struct Rank {
     pub is_gone: bool,
 }
 
-/// Whose a call is, among a gang's.
+/// Which rank of a gang a call comes from.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Seat {
     pub host: usize,
@@ -72,7 +72,7 @@ impl Rank {
 impl Lease {
     /// Whether its gang has this request's owner, name, command and launch id.
     pub(super) fn is_gang_of(&self, request: &Request) -> bool {
-        let Some((ours, theirs)) = self.request.gang.as_ref().zip(request.gang.as_ref()) else { return false };
+        let (Some(ours), Some(theirs)) = (&self.request.gang, &request.gang) else { return false };
         (&ours.name, &ours.command, &ours.launch) == (&theirs.name, &theirs.command, &theirs.launch)
             && self.request.owner.is(&request.owner)
     }

@@ -44,6 +44,14 @@ pub struct Ledger {
     usage_by_user: OrdMap<UnixUser, Usage>,
 }
 
+fn set_membership<T: Ord + Clone>(set: &mut OrdSet<T>, item: T, present: bool) {
+    if present {
+        set.insert(item);
+    } else {
+        set.remove(&item);
+    }
+}
+
 fn count<K: Ord + Clone>(usage: &mut OrdMap<K, Usage>, owner: K, lease: &Lease, present: bool) {
     let Usage { leases, chips } = usage.get(&owner).copied().unwrap_or_default();
     let own = if lease.request.is_sure_to_yield() { 0 } else { lease.chips.len() };
@@ -170,19 +178,15 @@ impl Ledger {
     }
 
     fn index_deadline(&mut self, lease: &Lease, present: bool) {
-        match lease.next_deadline() {
-            Some(at) if present => _ = self.deadlines.insert((at, lease.id)),
-            Some(at) => _ = self.deadlines.remove(&(at, lease.id)),
-            None => {}
+        if let Some(at) = lease.next_deadline() {
+            set_membership(&mut self.deadlines, (at, lease.id), present);
         }
     }
 
     fn index_holdings(&mut self, lease: &Lease, present: bool) {
         let draining = lease.ending().is_some();
-        match lease.request.request_id.clone().filter(|_| !draining) {
-            Some(request_id) if present => _ = self.request_ids.insert((request_id, lease.id)),
-            Some(request_id) => _ = self.request_ids.remove(&(request_id, lease.id)),
-            None => {}
+        if !draining && let Some(request_id) = &lease.request.request_id {
+            set_membership(&mut self.request_ids, (request_id.clone(), lease.id), present);
         }
 
         let owner = &lease.request.owner;
@@ -192,7 +196,7 @@ impl Ledger {
         }
 
         for host in self.agents_of(lease) {
-            _ = if present { self.duties.insert((host, lease.id)) } else { self.duties.remove(&(host, lease.id)) };
+            set_membership(&mut self.duties, (host, lease.id), present);
         }
         if !lease.chips.is_empty() {
             let sets = Arc::make_mut(&mut self.chips);

@@ -297,7 +297,7 @@ pub struct Volatile {
     pub settled_until: Option<Time>,
     pub revoked_at: Time,
     pub preemption: Option<Preemption>,
-    /// The last that has been withdrawn. `tpud run` has sent its job TERM all the same.
+    /// The last preemption that has been withdrawn. `tpud run` has sent its job TERM all the same.
     pub withdrawn: Option<Preemption>,
     /// Why one of its chips has become unavailable.
     pub lost_chip: Option<Arc<str>>,
@@ -357,10 +357,14 @@ impl Lease {
 
     /// When its holder must begin to stop, if that is known.
     pub(super) fn expected_end(&self) -> Option<Time> {
+        if self.is_stuck() || self.request.scope == Scope::UntilReleased {
+            return None;
+        }
+        if self.ending().is_some() {
+            return Some(Time::ZERO);
+        }
         let Volatile { revoked_at, time_up_at, .. } = self.volatile;
         match &self.revocation {
-            _ if self.is_stuck() || self.request.scope == Scope::UntilReleased => None,
-            _ if self.ending().is_some() => Some(Time::ZERO),
             // Counting the notice would let each borrower of earmarked chips make room for another.
             Some(Revocation { cause: Cause::TimeLimit, .. }) => Some(Time::ZERO),
             Some(_) => Some(time_up_at.map_or(revoked_at, |it| it.min(revoked_at))),
@@ -369,7 +373,8 @@ impl Lease {
     }
 
     pub fn has_chip_among(&self, slots: &Range<Slot>) -> bool {
-        self.chips.get(self.chips.partition_point(|&chip| chip < slots.start)).is_some_and(|chip| slots.contains(chip))
+        let first_not_below = self.chips.partition_point(|&chip| chip < slots.start);
+        self.chips.get(first_not_below).is_some_and(|chip| slots.contains(chip))
     }
 
     /// Whether its holder, job or driver process may have its chips open, or be about to open them.
@@ -406,15 +411,18 @@ impl Lease {
 
     /// When time alone next changes it.
     pub(super) fn next_deadline(&self) -> Option<Time> {
-        let Volatile { expires, wait_until, phase_until, settled_until, revoked_at, preemption, silence, .. } =
-            &self.volatile;
-        let own = if self.is_waiting() { Some(*wait_until) } else { *phase_until };
-        let (revoked, preempted) =
-            (self.revocation.as_ref().map(|_| *revoked_at), preemption.as_ref().map(|it| it.due));
-        let lost = silence.iter().flat_map(|silence| silence.hosts.values().copied());
-        let Volatile { time_up_at, checkpoint_at, activity, .. } = &self.volatile;
-        let time_up = time_up_at.filter(|_| self.phase == Phase::Active);
-        let limits = [time_up, *checkpoint_at, activity.overdue_at];
-        [own, *expires, *settled_until, preempted, revoked].into_iter().chain(limits).chain(lost).flatten().min()
+        let volatile = &self.volatile;
+        let deadlines = [
+            if self.is_waiting() { Some(volatile.wait_until) } else { volatile.phase_until },
+            if self.phase == Phase::Active { volatile.time_up_at } else { None },
+            self.revocation.is_some().then_some(volatile.revoked_at),
+            volatile.preemption.as_ref().map(|it| it.due),
+            volatile.expires,
+            volatile.settled_until,
+            volatile.checkpoint_at,
+            volatile.activity.overdue_at,
+        ];
+        let hosts_lost = volatile.silence.iter().flat_map(|silence| silence.hosts.values().copied());
+        deadlines.into_iter().chain(hosts_lost).flatten().min()
     }
 }

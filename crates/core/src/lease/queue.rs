@@ -22,21 +22,33 @@ struct Line {
     turn: Option<u64>,
     demand: Demand,
     preemptible: bool,
-    /// Its time limit and all that says how long it could take to start, if it can be held to that limit.
-    terms_of_loan: Option<(Option<Duration>, bool, Option<Duration>)>,
+    /// `None` if it cannot be held to a time limit.
+    terms_of_loan: Option<TermsOfLoan>,
+}
+
+/// All that says for how long a waiter would keep borrowed chips: its time limit, and how long it could take to start.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct TermsOfLoan {
+    time_limit: Option<Duration>,
+    hosted: bool,
+    barrier: Option<Duration>,
 }
 
 impl Line {
     fn of(waiter: &Lease) -> Self {
         let request = &waiter.request;
-        let barrier = request.gang.as_ref().map(|gang| gang.barrier);
+        let terms = TermsOfLoan {
+            time_limit: waiter.time_limit,
+            hosted: request.hosted,
+            barrier: request.gang.as_ref().map(|gang| gang.barrier),
+        };
         Self {
             owner: request.owner.clone(),
             priority: request.priority,
             turn: waiter.turn,
             demand: request.demand.clone(),
             preemptible: request.preemptible,
-            terms_of_loan: request.can_be_taken_back().then_some((waiter.time_limit, request.hosted, barrier)),
+            terms_of_loan: request.can_be_taken_back().then_some(terms),
         }
     }
 }
@@ -124,7 +136,8 @@ impl Queue {
     }
 
     fn keys_in(&self, line: &Line) -> impl Fn(LeaseId) -> Key + use<> {
-        let (Priority { overall, own }, turn) = (line.priority, line.turn.unwrap_or(u64::MAX));
+        let Priority { overall, own } = line.priority;
+        let turn = line.turn.unwrap_or(u64::MAX);
         let standing = self.standings.get(line.owner.name());
         let recent_chip_micros = standing.map_or(0, |it| it.recent_chip_micros);
         let preferred = standing.and_then(|it| it.newest.range((Bound::Excluded(own), Bound::Unbounded)).next());
