@@ -68,14 +68,15 @@ fn is_steering(c: char) -> bool {
 
 /// Makes someone else's text safe to put on one line of a terminal or log.
 pub fn printable(text: &str) -> String {
-    text.chars().fold(String::with_capacity(text.len()), |mut safe, c| {
+    let mut safe = String::with_capacity(text.len());
+    for c in text.chars() {
         if is_steering(c) {
             safe.extend(c.escape_default());
         } else {
             safe.push(c);
         }
-        safe
-    })
+    }
+    safe
 }
 
 /// Checks text that a caller supplies and others will read.
@@ -91,8 +92,7 @@ pub fn check(field: &str, text: &str, most_bytes: usize) -> Result<()> {
 
 /// The start of a text, up to a whole character within so many bytes.
 pub fn truncated(text: &str, most_bytes: usize) -> &str {
-    let end = (0..=most_bytes.min(text.len())).rfind(|&end| text.is_char_boundary(end));
-    &text[..end.unwrap_or(0)]
+    &text[..text.floor_char_boundary(most_bytes)]
 }
 
 /// Quotes a caller's text in an error, which travels in a header of limited size.

@@ -45,15 +45,20 @@ impl Topology {
         };
         topology.number_chips();
         let chips_by_device: HashMap<i32, Position> = tensor_cores.iter().map(|core| (core.id, core.chip)).collect();
-        let reports = || layout.other_hosts.iter().chain([&layout.local_devices]);
         topology.follow_driver(&chips_by_device, &layout.local_devices, Some(local_host_id))?;
-        layout.other_hosts.iter().try_for_each(|devices| topology.follow_driver(&chips_by_device, devices, None))?;
+        for devices in &layout.other_hosts {
+            topology.follow_driver(&chips_by_device, devices, None)?;
+        }
         for chip in &topology.chips {
             topology.chip_ids_by_slot[chip.slot] = chip.id;
         }
         for (core_type, cores) in layout.cores {
-            let reported = reports().filter(|_| core_type == CoreType::TensorCore);
-            let ordinals = reported.flat_map(|devices| devices.iter().map(|device| device.id).zip(0..)).collect();
+            let mut ordinals = HashMap::new();
+            if core_type == CoreType::TensorCore {
+                for devices in layout.other_hosts.iter().chain([&layout.local_devices]) {
+                    ordinals.extend(devices.iter().map(|device| device.id).zip(0..));
+                }
+            }
             let devices = topology.index_devices(cores, &ordinals)?;
             topology.devices.insert(core_type, devices);
         }
@@ -65,7 +70,8 @@ impl Topology {
         for (id, position) in self.chip_bounds.positions().enumerate() {
             let host_rank = self.host_bounds.rank(each_axis(|axis| position[axis] / tile.0[axis]));
             let index = tile.rank(each_axis(|axis| position[axis] % tile.0[axis]));
-            let (slot, host_id) = (host_rank * tile.volume() + index, self.host_ids_by_rank[host_rank]);
+            let slot = host_rank * tile.volume() + index;
+            let host_id = self.host_ids_by_rank[host_rank];
             self.chips.push(Chip { id, slot, host_id, index, position });
         }
     }
@@ -77,22 +83,24 @@ impl Topology {
         devices: &[LocalDevice],
         mut host_id: Option<usize>,
     ) -> Result<()> {
+        let mut chip_ids = Vec::new();
         // The sort is stable, so ordinals break ties.
-        let chip_ids: Vec<usize> = (devices.iter().sorted_by_key(|device| device.hardware_id))
-            .map(|device| {
-                let chip = chips_by_device.get(&device.id).and_then(|&at| self.chip_at(at));
-                chip.filter(|chip| chip.host_id == *host_id.get_or_insert(chip.host_id))
-                    .map(|chip| chip.id)
-                    .ok_or_else(|| inconsistent(format!("local device {} is not on this host", device.id)))
-            })
-            .try_collect()?;
+        for device in devices.iter().sorted_by_key(|device| device.hardware_id) {
+            let misplaced = || inconsistent(format!("local device {} is not on this host", device.id));
+            let chip = chips_by_device.get(&device.id).and_then(|&at| self.chip_at(at)).ok_or_else(misplaced)?;
+            if chip.host_id != *host_id.get_or_insert(chip.host_id) {
+                return Err(misplaced());
+            }
+            chip_ids.push(chip.id);
+        }
         let expected = chips_by_device.len() / self.hosts.len();
         if !devices.is_empty() && devices.iter().unique_by(|device| device.id).count() != expected {
             return Err(inconsistent(format!("this host has {} devices, not {expected}", devices.len())));
         }
         for (index, id) in chip_ids.into_iter().unique().enumerate() {
             let chip = &mut self.chips[id];
-            (chip.index, chip.slot) = (index, self.hosts[chip.host_id].slots.start + index);
+            chip.index = index;
+            chip.slot = self.hosts[chip.host_id].slots.start + index;
         }
         Ok(())
     }
@@ -109,13 +117,13 @@ impl Topology {
         let mut next_ordinal = vec![0; self.hosts.len()];
         let mut devices = Devices { by_id: Vec::new(), by_host: vec![0; taken.len()], per_chip, per_host };
         for (core, place) in cores.iter().zip(0..) {
-            let chip = (self.chip_at(core.chip))
-                .filter(|chip| {
-                    core.index < per_chip && !std::mem::replace(&mut taken[chip.id * per_chip + core.index], true)
-                })
-                .ok_or_else(|| {
-                    inconsistent(format!("device {} is core {} of chip {:?}", core.id, core.index, core.chip))
-                })?;
+            let misplaced =
+                || inconsistent(format!("device {} is core {} of chip {:?}", core.id, core.index, core.chip));
+            let chip = self.chip_at(core.chip).ok_or_else(misplaced)?;
+            if core.index >= per_chip || taken[chip.id * per_chip + core.index] {
+                return Err(misplaced());
+            }
+            taken[chip.id * per_chip + core.index] = true;
             let ordinal = ordinals.get(&core.id).copied().unwrap_or(next_ordinal[chip.host_id]);
             next_ordinal[chip.host_id] += 1;
             devices.by_host[chip.host_id * per_host + ordinal] = place;

@@ -62,8 +62,7 @@ impl Generation {
 
     /// `None` for version 4, which is both v5e and v5p.
     pub fn from_version(version: i32) -> Option<Self> {
-        let mut matching = Self::ALL.into_iter().filter(|generation| generation.facts().version == Some(version));
-        matching.next().filter(|_| matching.next().is_none())
+        Self::ALL.into_iter().filter(|generation| generation.facts().version == Some(version)).exactly_one().ok()
     }
 
     pub fn dimensions(self) -> usize {
