@@ -118,7 +118,7 @@ fn kind_of(failure: &transport::Error) -> Option<io::ErrorKind> {
     root_cause(failure).downcast_ref::<io::Error>().map(io::Error::kind)
 }
 
-/// A daemon that is there and will not have us is not to be got round by another way in.
+/// Only then is the next address tried. A daemon that is there and refuses us must not be reached another way.
 fn is_nobody_there(failure: &transport::Error) -> bool {
     use io::ErrorKind::{AddrNotAvailable, ConnectionRefused, NetworkUnreachable, NotFound};
     matches!(kind_of(failure), Some(NotFound | ConnectionRefused | NetworkUnreachable | AddrNotAvailable))
@@ -144,7 +144,8 @@ async fn open(
     match address {
         // No pings: to give up on a daemon that is paused would be to hang up on our leases.
         Address::Unix(name) => {
-            let (path, first_socket) = (tpud_api::socket_address(name), first_socket.clone());
+            let path = tpud_api::socket_address(name);
+            let first_socket = first_socket.clone();
             let connect = tower::service_fn(move |_| {
                 let (path, first_socket) = (path.clone(), first_socket.clone());
                 async move {

@@ -24,9 +24,11 @@ impl ContainerEdits {
         mut variables: BTreeMap<String, String>,
         sees_every_node: bool,
     ) -> Result<Self, NotAChip> {
+        let mut nodes = Vec::new();
         // A simulator's are plain files.
-        let nodes = lease.chips.iter().flat_map(|chip| &chip.device_nodes).filter(|_| !lease.simulated);
-        let mut nodes: Vec<_> = nodes.cloned().collect();
+        if !lease.simulated {
+            nodes.extend(lease.chips.iter().flat_map(|chip| &chip.device_nodes).cloned());
+        }
         // Any user can start a daemon, which must not have us hand a container the disk.
         let is_chip = |node: &str| {
             let number = node.strip_prefix("/dev/accel").or(node.strip_prefix("/dev/vfio/"));
@@ -35,7 +37,9 @@ impl ContainerEdits {
         if let Some(other) = nodes.iter().find(|node| !is_chip(node)) {
             return Err(NotAChip(other.clone()));
         }
-        nodes.extend(nodes.iter().any(|node| node.starts_with("/dev/vfio/")).then(|| VFIO_CONTAINER.to_owned()));
+        if nodes.iter().any(|node| node.starts_with("/dev/vfio/")) {
+            nodes.push(VFIO_CONTAINER.to_owned());
+        }
         // Sources differ on how libtpu numbers chips when it sees only some, and then it needs no mask.
         variables.retain(|name, _| name != "TPU_LOG_DIR" && (sees_every_node || !name.starts_with("TPU_VISIBLE_")));
         Ok(Self { nodes, variables })

@@ -57,49 +57,8 @@ pub struct LeaseGuard {
 impl LeaseGuard {
     pub(crate) fn start(client: Client, request: v1::HoldRequest) -> Self {
         let (publish, known) = watch::channel(Known::default());
-        let (keep, mut dropped) = oneshot::channel();
-        let task = tokio::spawn(async move {
-            let (rank_only, guest_only, mut last) = (!request.gang.is_empty(), request.guest, publish.subscribe());
-            let mut holding = Box::pin(hold(&client, request, publish));
-            let said = tokio::select! {
-                () = &mut holding => dropped.await,
-                said = &mut dropped => {
-                    // A request that is on its way makes a lease, which only its first reply lets us release.
-                    let is_answered = last.wait_for(|known| !known.lease.id.is_empty() || known.is_disconnected);
-                    tokio::select! {
-                        biased;
-                        _ = timeout(ANSWER_DEADLINE, is_answered) => {}
-                        () = &mut holding => {}
-                    }
-                    said
-                }
-            };
-            let (JobEnd { is_gone: job_ended, failure }, exit_status) = said.unwrap_or_else(|_| {
-                // A rank has succeeded only if it says so.
-                (JobEnd { is_gone: false, failure: rank_only.then(|| "its guard was dropped".to_owned()) }, None)
-            });
-            // The stream stays open meanwhile, so that the lease ends as released and not as hung up.
-            let Known { lease, secret, ended, .. } = last.borrow().clone();
-            // The chips of a lease that has ended still wait to hear that its job has.
-            if lease.id.is_empty() || (ended.is_some() && !job_ended) {
-                return Ok(());
-            }
-            let failure = failure.unwrap_or_default();
-            let release = v1::ReleaseRequest {
-                lease_id: lease.id,
-                secret,
-                job_ended,
-                rank_only,
-                failure,
-                exit_status,
-                guest_only,
-                ..Default::default()
-            };
-            match client.send_release(release).await {
-                Err(status) if status.code() != Code::NotFound => Err(status),
-                _ => Ok(()),
-            }
-        });
+        let (keep, dropped) = oneshot::channel();
+        let task = tokio::spawn(hold_and_release(client, request, publish, dropped));
         Self { known, keep, task }
     }
 
@@ -151,6 +110,56 @@ impl LeaseGuard {
         // It fails only if the runtime is shutting down.
         let _ = self.keep.send((end, exit_status));
         self.task.await.map_err(|cause| Status::cancelled(cause.to_string()))?
+    }
+}
+
+/// The guard's task. It holds the lease until `dropped` resolves, and then releases it.
+async fn hold_and_release(
+    client: Client,
+    request: v1::HoldRequest,
+    publish: watch::Sender<Known>,
+    mut dropped: oneshot::Receiver<(JobEnd, Option<i32>)>,
+) -> Result<(), Status> {
+    let rank_only = !request.gang.is_empty();
+    let guest_only = request.guest;
+    let mut last = publish.subscribe();
+    let mut holding = Box::pin(hold(&client, request, publish));
+    let said = tokio::select! {
+        () = &mut holding => dropped.await,
+        said = &mut dropped => {
+            // A request that is on its way makes a lease, which only its first reply lets us release.
+            let is_answered = last.wait_for(|known| !known.lease.id.is_empty() || known.is_disconnected);
+            tokio::select! {
+                biased;
+                _ = timeout(ANSWER_DEADLINE, is_answered) => {}
+                () = &mut holding => {}
+            }
+            said
+        }
+    };
+    let (JobEnd { is_gone: job_ended, failure }, exit_status) = said.unwrap_or_else(|_| {
+        // A rank has succeeded only if it says so.
+        (JobEnd { is_gone: false, failure: rank_only.then(|| "its guard was dropped".to_owned()) }, None)
+    });
+    // The stream stays open meanwhile, so that the lease ends as released and not as hung up.
+    let Known { lease, secret, ended, .. } = last.borrow().clone();
+    // The chips of a lease that has ended still wait to hear that its job has.
+    if lease.id.is_empty() || (ended.is_some() && !job_ended) {
+        return Ok(());
+    }
+    let release = v1::ReleaseRequest {
+        lease_id: lease.id,
+        secret,
+        job_ended,
+        rank_only,
+        failure: failure.unwrap_or_default(),
+        exit_status,
+        guest_only,
+        ..Default::default()
+    };
+    match client.send_release(release).await {
+        Err(status) if status.code() != Code::NotFound => Err(status),
+        _ => Ok(()),
     }
 }
 
@@ -225,7 +234,8 @@ async fn follow(
     while let Some(v1::HoldResponse { secret, lease: Some(mut lease) }) = stream.message().await? {
         keep_only_device_variables(&mut lease);
         *backoff = Backoff::default();
-        (request.lease_id, request.secret) = (lease.id.clone(), secret.clone());
+        request.lease_id = lease.id.clone();
+        request.secret = secret.clone();
         let ended = lease.ending.as_ref().map(|it| Status::from(Error::because(Reason::LeaseLost, &it.message)));
         // The end may overtake a notice before anyone has seen it.
         if ended.is_some() && lease.notice.is_none() {

@@ -44,7 +44,9 @@ impl Identity {
         }
         let mut authorization =
             token.map(|token| format!("Bearer {}", token.trim()).parse::<AsciiMetadataValue>()).transpose()?;
-        authorization.iter_mut().for_each(|header| header.set_sensitive(true));
+        if let Some(header) = &mut authorization {
+            header.set_sensitive(true);
+        }
         Ok(Self { tls, authorization })
     }
 

@@ -119,7 +119,8 @@ impl Client {
         if request.request_id.is_empty() {
             request.request_id = secret::generate();
         }
-        let (budget, mut backoff) = (WaitBudget::new(request.wait), Backoff::default());
+        let budget = WaitBudget::new(request.wait);
+        let mut backoff = Backoff::default();
         let attempts = async {
             loop {
                 match self.leases().acquire(request.clone()).await {
@@ -133,7 +134,9 @@ impl Client {
             }
         };
         let mut reply = self.unless_silent(budget.whole(), attempts).await?.into_inner();
-        reply.lease.iter_mut().for_each(keep_only_device_variables);
+        if let Some(lease) = &mut reply.lease {
+            keep_only_device_variables(lease);
+        }
         Ok(reply)
     }
 
@@ -145,7 +148,8 @@ impl Client {
 
     /// The same, with all that a request can say.
     pub async fn send_release(&self, request: v1::ReleaseRequest) -> Result<(), Status> {
-        let (mut backoff, mut is_retry) = (Backoff::default(), false);
+        let mut backoff = Backoff::default();
+        let mut is_retry = false;
         loop {
             match self.leases().release(request.clone()).await {
                 Err(status) if api::is_outage(&status) && !backoff.has_failed_for(RESTART_PATIENCE) => {
@@ -244,9 +248,10 @@ impl Client {
 
 /// `None` on a system without `/proc`, where no daemon runs either.
 fn this_process() -> Option<v1::Process> {
+    const START_TIME_FIELD: usize = 22;
     let stat = fs::read("/proc/self/stat").ok()?;
     // The second field is the program's name, in brackets, and may have anything in it.
     let from_third_field = String::from_utf8_lossy(stat.rsplit(|&byte| byte == b')').next()?).into_owned();
-    let start_ticks = from_third_field.split_whitespace().nth(22 - 3)?.parse().ok()?;
+    let start_ticks = from_third_field.split_whitespace().nth(START_TIME_FIELD - 3)?.parse().ok()?;
     Some(v1::Process { pid: process::id(), start_ticks })
 }

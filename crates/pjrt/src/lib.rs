@@ -87,7 +87,7 @@ macro_rules! structs {
     };
 }
 
-pub const fn slot_offset(slot: usize) -> usize {
+const fn slot_offset(slot: usize) -> usize {
     size_of::<PJRT_Api>() + slot * size_of::<Function>()
 }
 

@@ -21,9 +21,10 @@ pub fn is_default_socket(name: &Path) -> bool {
 
 /// A socket's name as the kernel takes it: there a leading NUL, and not `@`, marks the abstract namespace.
 pub fn socket_address(name: &Path) -> PathBuf {
-    name.to_str()
-        .and_then(|name| name.strip_prefix('@'))
-        .map_or_else(|| name.to_owned(), |name| format!("\0{name}").into())
+    match name.to_str().and_then(|name| name.strip_prefix('@')) {
+        Some(abstract_name) => format!("\0{abstract_name}").into(),
+        None => name.to_owned(),
+    }
 }
 
 /// Read from `host:port`, `host`, `unix:PATH` or `unix:@NAME`.

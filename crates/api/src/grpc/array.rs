@@ -27,10 +27,13 @@ impl ArrayType {
             fail!(INVALID_ARGUMENT, "an array has {} dimensions; the limit is {MOST_DIMS}", self.dims.len());
         }
         // The other sides of an empty array must not overflow either: a library multiplies them out.
-        let spanned =
-            self.dims.iter().try_fold(element, |size: i64, &side| size.checked_mul(side.max(1)).filter(|_| side >= 0));
-        let spanned =
-            spanned.ok_or_else(|| error!(INVALID_ARGUMENT, "{self} has a negative or impossibly large size"))?;
+        let spanned = self
+            .dims
+            .iter()
+            .try_fold(element, |size: i64, &side| if side < 0 { None } else { size.checked_mul(side.max(1)) });
+        let Some(spanned) = spanned else {
+            fail!(INVALID_ARGUMENT, "{self} has a negative or impossibly large size");
+        };
         Ok(if self.dims.contains(&0) { 0 } else { spanned as usize })
     }
 }
