@@ -20,8 +20,8 @@ const END_HEADERS: u8 = 0x4;
 pub fn without_authority(connection: tokio::net::UnixStream) -> DuplexStream {
     let (ours, servers) = tokio::io::duplex(LARGEST_FRAME_BYTES);
     tokio::spawn(async move {
-        let ((from_client, mut to_client), (mut from_server, to_server)) =
-            (connection.into_split(), tokio::io::split(ours));
+        let (from_client, mut to_client) = connection.into_split();
+        let (mut from_server, to_server) = tokio::io::split(ours);
         let ended = tokio::select! {
             ended = pass_requests(from_client, to_server) => ended,
             ended = tokio::io::copy(&mut from_server, &mut to_client) => ended.map(drop),

@@ -18,14 +18,17 @@ impl Driver {
 
     /// Returns the device's id. Runtimes remember what they have read, so each grant's has a name of its own.
     pub fn write_cdi(&self, claim: &Claim, lease: &v1::Lease) -> anyhow::Result<String> {
-        let (claim_uid, mut variables) = (&claim.uid, lease.env.clone());
+        let claim_uid = &claim.uid;
+        let mut variables = lease.env.clone();
         variables.insert(CLAIM_VARIABLE.to_owned(), format!("{}/{}/{claim_uid}", claim.namespace, claim.name));
-        variables
-            .extend([("TPUD_LEASE".to_owned(), lease.id.clone()), ("TPUD_FENCE".to_owned(), lease.fence.to_string())]);
+        variables.insert("TPUD_LEASE".to_owned(), lease.id.clone());
+        variables.insert("TPUD_FENCE".to_owned(), lease.fence.to_string());
         // A simulator has no nodes to withhold, so there the variables must say which chips.
         let edits = ContainerEdits::new(lease, variables, lease.simulated)?;
-        let (kind, name) = (format!("{}/tpu", self.settings.driver_name), format!("{claim_uid}-{}", lease.fence));
-        let (folder, path) = (&self.settings.cdi_dir, self.cdi_path(claim_uid)?);
+        let kind = format!("{}/tpu", self.settings.driver_name);
+        let name = format!("{claim_uid}-{}", lease.fence);
+        let folder = &self.settings.cdi_dir;
+        let path = self.cdi_path(claim_uid)?;
         let write = || {
             fs::create_dir_all(folder)?;
             // By a rename, since the runtime may read it at any moment.
@@ -47,12 +50,8 @@ impl Driver {
                 <[_; 3]>::try_from(named.split('/').map(str::to_owned).collect::<Vec<_>>()).ok()?;
             (self.cdi_path(&uid).ok()? == path).then_some(Claim { namespace, uid, name })
         };
-        fs::read_dir(&self.settings.cdi_dir)
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter_map(|file| claim_in(file.path()))
-            .collect()
+        let Ok(files) = fs::read_dir(&self.settings.cdi_dir) else { return Vec::new() };
+        files.flatten().filter_map(|file| claim_in(file.path())).collect()
     }
 
     pub fn remove_cdi(&self, claim_uid: &str) -> anyhow::Result<()> {

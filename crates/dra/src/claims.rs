@@ -38,18 +38,20 @@ impl Driver {
         let found = claims.get_opt(&claim.name).await.context("cannot read the claim")?;
         let found = found.filter(|it| it.metadata.uid.as_ref() == Some(&claim.uid));
         let mut allocation = found.and_then(|it| it.status?.allocation?.devices).unwrap_or_default();
-        let (driver, node) = (&self.settings.driver_name, &self.settings.node_name);
         let results = allocation.results.get_or_insert_default();
-        results.retain(|result| result.driver == *driver && result.pool == *node);
+        results.retain(|result| result.driver == self.settings.driver_name && result.pool == self.settings.node_name);
         Ok((!results.is_empty()).then_some(allocation))
     }
 
     fn labels(&self, claim_uid: Option<&str>) -> BTreeMap<String, String> {
-        let labels = [(DRIVER_LABEL, &*self.settings.driver_name), (NODE_LABEL, &self.settings.node_name)].into_iter();
+        let mut labels = BTreeMap::from([
+            (DRIVER_LABEL.to_owned(), self.settings.driver_name.clone()),
+            (NODE_LABEL.to_owned(), self.settings.node_name.clone()),
+        ]);
+        if let Some(uid) = claim_uid {
+            labels.insert(UID_LABEL.to_owned(), uid.to_owned());
+        }
         labels
-            .chain(claim_uid.map(|uid| (UID_LABEL, uid)))
-            .map(|(key, value)| (key.to_owned(), value.to_owned()))
-            .collect()
     }
 
     /// Anyone can write our labels, but only an admin's lease lasts until it is released.
@@ -75,7 +77,8 @@ impl Driver {
         let earlier = async { Ok(self.leases(Some(&claim.uid)).await?) };
         let (allocation, host, earlier) = tokio::try_join!(self.allocation(claim), host, earlier)?;
         let allocation = allocation.context("the claim has no chips of this node")?;
-        let (whole_slice, results) = (self.wants_whole_slice(&allocation)?, allocation.results.unwrap_or_default());
+        let whole_slice = self.wants_whole_slice(&allocation)?;
+        let results = allocation.results.unwrap_or_default();
         ensure!(
             results.iter().all(|it| it.admin_access != Some(true)),
             "a chip opens in one process only, so adminAccess cannot be given"
@@ -88,7 +91,9 @@ impl Driver {
             let chip = host.chips.iter().find(|chip| devices::name_of(chip.index()) == name);
             chip.map(v1::Chip::id).with_context(|| format!("this node has no {name}"))
         };
-        let chip_ids: Vec<_> = results.iter().map(|result| chip_id(&result.device)).collect::<anyhow::Result<_>>()?;
+        let mut chip_ids: Vec<_> =
+            results.iter().map(|result| chip_id(&result.device)).collect::<anyhow::Result<_>>()?;
+        chip_ids.sort_unstable();
         ensure!(
             !whole_slice || chip_ids.len() == host.chips.len(),
             "wholeSlice needs all {} chips of the node",
@@ -96,15 +101,14 @@ impl Driver {
         );
 
         // After an earlier call the claim may have been allocated afresh, with other chips.
-        for stale in
-            earlier.iter().filter(|it| it.fence > 0 && !it.chips.iter().map(v1::Chip::id).eq(sorted(&chip_ids)))
-        {
+        let has_other_chips = |lease: &v1::Lease| !lease.chips.iter().map(v1::Chip::id).eq(chip_ids.iter().copied());
+        for stale in earlier.iter().filter(|it| it.fence > 0 && has_other_chips(it)) {
             self.release(stale).await?;
         }
         if let Some(revoked) = earlier.iter().find_map(|it| it.ending.as_ref()) {
             bail!("the claim's lease has ended ({}); delete the pod to free its chips", revoked.message);
         }
-        let lease = self.lease_for(claim, sorted(&chip_ids), whole_slice).await?;
+        let lease = self.lease_for(claim, chip_ids, whole_slice).await?;
         let cdi_device = self.write_cdi(claim, &lease)?;
         let devices = results.into_iter().map(|result| dra::Device {
             // The kubelet knows a request, and not which of its alternatives was met.
@@ -143,10 +147,10 @@ impl Driver {
             reply => reply?.into_inner().lease.unwrap_or_default(),
         };
         if lease.fence == 0 || whole_slice {
-            let granted = timeout(PREPARE_PATIENCE, self.tpud.granted(&lease.id, &self.labels(Some(&claim.uid)))).await;
-            granted
-                .ok()
-                .with_context(|| format!("waiting for its chips, as lease {}: {}", lease.id, lease.obstacle))??;
+            match timeout(PREPARE_PATIENCE, self.tpud.granted(&lease.id, &self.labels(Some(&claim.uid)))).await {
+                Ok(granted) => granted?,
+                Err(_) => bail!("waiting for its chips, as lease {}: {}", lease.id, lease.obstacle),
+            }
             let request = v1::GetLeaseRequest { lease_id: lease.id, whole_slice, ..Default::default() };
             lease = self.tpud.leases().get_lease(request).await?.into_inner().lease.unwrap_or_default();
         }
@@ -171,7 +175,7 @@ impl Driver {
         }
     }
 
-    /// The kubelet may never say that a claim has gone, as when it has lost its own state; and so may the daemon.
+    /// The kubelet may never say that a claim has gone, as when it has lost its state. The daemon may lose a lease too.
     pub async fn keep_collecting(&self) -> Infallible {
         loop {
             if let Err(error) = self.collect().await {
@@ -197,7 +201,8 @@ impl Driver {
         for claim in self.prepared_claims() {
             if leases.iter().any(|lease| lease.labels.get(UID_LABEL) == Some(&claim.uid)) {
                 continue;
-            } else if self.allocation(&claim).await?.is_some() {
+            }
+            if self.allocation(&claim).await?.is_some() {
                 tracing::warn!(
                     claim.namespace,
                     claim.name,
@@ -210,10 +215,4 @@ impl Driver {
         }
         Ok(())
     }
-}
-
-fn sorted(ids: &[i32]) -> Vec<i32> {
-    let mut ids = ids.to_vec();
-    ids.sort_unstable();
-    ids
 }

@@ -27,7 +27,8 @@ pub fn describe(topology: &v1::GetTopologyResponse, host: &v1::GetHostResponse, 
     // Kubernetes's limit.
     let text = |value: &str| DeviceAttribute { string: Some(value.chars().take(64).collect()), ..Default::default() };
     let device = |chip: &v1::Chip| {
-        let (index, at) = (chip.index(), chip.coordinates.unwrap_or_default());
+        let index = chip.index();
+        let at = chip.coordinates.unwrap_or_default();
         let attributes = [
             ("generation", text(&topology.version_name)),
             ("acceleratorType", text(&topology.accelerator_type)),

@@ -32,7 +32,8 @@ struct Service {
 }
 
 pub async fn serve(driver: Arc<Driver>) -> anyhow::Result<()> {
-    let (root, name) = (std::path::absolute(&driver.settings.kubelet_dir)?, &driver.settings.driver_name);
+    let root = std::path::absolute(&driver.settings.kubelet_dir)?;
+    let name = &driver.settings.driver_name;
     let endpoint = root.join("plugins").join(name).join("dra.sock");
     // In this order, since the kubelet calls as soon as it sees the second.
     let calls = listen(&endpoint)?;
@@ -75,13 +76,11 @@ impl Registration for Service {
         &self,
         status: Request<registration::RegistrationStatus>,
     ) -> Reply<registration::RegistrationStatusResponse> {
-        match status.into_inner() {
-            registration::RegistrationStatus { plugin_registered: true, .. } => {
-                tracing::info!("registered with the kubelet")
-            }
-            registration::RegistrationStatus { error, .. } => {
-                tracing::error!(error, "the kubelet has refused the driver")
-            }
+        let status = status.into_inner();
+        if status.plugin_registered {
+            tracing::info!("registered with the kubelet");
+        } else {
+            tracing::error!(error = status.error, "the kubelet has refused the driver");
         }
         Ok(Response::new(registration::RegistrationStatusResponse {}))
     }

@@ -72,7 +72,11 @@ impl Driver {
         loop {
             let change = changes.message().await?.context("the daemon has closed the stream")?;
             for chip in change.chips.iter().filter(|chip| all.contains_key(&chip.id())) {
-                _ = if devices::is_on_offer(chip) { on_offer.insert(chip.id()) } else { on_offer.remove(&chip.id()) };
+                if devices::is_on_offer(chip) {
+                    on_offer.insert(chip.id());
+                } else {
+                    on_offer.remove(&chip.id());
+                }
             }
             let devices = Some(on_offer.iter().map(|id| all[id].clone()).collect());
             offer.send_if_modified(|earlier| std::mem::replace(earlier, devices.clone()) != devices);
@@ -120,15 +124,11 @@ impl Driver {
             .await
             .with_context(|| format!("cannot find the node {name}"))?;
         let prefix: String = format!("{name}-{driver}").chars().take(LONGEST_NAME_PREFIX).collect();
+        let owner = node.controller_owner_ref(&()).map(|it| OwnerReference { block_owner_deletion: None, ..it });
         Ok(ResourceSlice {
             metadata: ObjectMeta {
                 generate_name: Some(format!("{}-", prefix.trim_end_matches(['.', '-']))),
-                owner_references: Some(
-                    node.controller_owner_ref(&())
-                        .map(|it| OwnerReference { block_owner_deletion: None, ..it })
-                        .into_iter()
-                        .collect(),
-                ),
+                owner_references: Some(owner.into_iter().collect()),
                 ..Default::default()
             },
             spec: ResourceSliceSpec {
