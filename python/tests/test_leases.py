@@ -1,13 +1,15 @@
 import math
 import queue
+import re
 import signal
 import threading
 
 import pytest
-from conftest import PATIENCE, eventually, python
+from conftest import PATIENCE, REPOSITORY, eventually, python
 from jax.experimental import mesh_utils
 
 import tpud
+from tpud import _environment
 from tpud.v1.lease_pb2 import END_CAUSE_PREEMPTED
 
 
@@ -118,6 +120,20 @@ def test_all_of_the_daemons_variables_are_taken_and_no_others(serve):
     assert tpud.Environment(planted, [], lambda: None) == {"TPU_WORKER_ID": "0"}
     inherited = {"PATH": "/bin", "TPU_NAME": "pod"}
     assert tpud.Environment({}, inherited, lambda: None).over(inherited) == {"PATH": "/bin"}
+
+
+def test_python_and_rust_allow_the_same_variables():
+    source = (REPOSITORY / "crates/api/src/grpc/variables.rs").read_text()
+    listed = set(re.findall(r'^    "(\w+)",$', source, re.MULTILINE))
+    assert listed == _environment._SETTABLE | _environment._ONLY_UNSET
+
+
+def test_python_and_tpud_run_give_libtpu_the_same_log_folder(serve, monkeypatch):
+    monkeypatch.delenv("TPU_LOG_DIR", raising=False)
+    daemon = serve("--simulate", "v4-8")
+    printed = daemon.command("run", "--chips=1", "--", "printenv", "TPU_LOG_DIR")
+    with daemon.client.acquire(1) as lease:
+        assert lease.env.over({})["TPU_LOG_DIR"] == printed.strip()
 
 
 def test_tls_works_with_a_token_or_a_certificate(serve, credentials):

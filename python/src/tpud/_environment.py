@@ -12,13 +12,42 @@ from pathlib import Path
 from tpud._errors import TooLate
 
 # Any user can start a daemon, so we take from one only names that load no code and values that run none.
-_NAME = re.compile(
-    r"ALLOW_MULTIPLE_LIBTPU_LOAD|CLOUD_TPU_TASK_ID|CUDA_VISIBLE_DEVICES|ENABLE_ICI_RESILIENCY|JAX_COORDINATOR_ADDRESS"
-    r"|(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|MEGASCALE_(COORDINATOR_ADDRESS|NUM_SLICES|PORT|SLICE_ID)"
-    r"|TPUD_RENDEZVOUS|TPU_(ACCELERATOR_TYPE|(CHIPS_PER_)?(HOST|PROCESS)_BOUNDS|MULTIPROCESS_DP|NAME"
-    r"|PROCESS_(ADDRESSES|PORT)|RUNTIME_METRICS_PORTS|SKIP_MDS_QUERY|TOPOLOGY(_ALT|_WRAP)?|VISIBLE_(CHIPS|DEVICES)"
-    r"|WORKER_(HOSTNAMES|ID))"
-)
+_SETTABLE = {
+    "ALLOW_MULTIPLE_LIBTPU_LOAD",
+    "CLOUD_TPU_TASK_ID",
+    "CUDA_VISIBLE_DEVICES",
+    "ENABLE_ICI_RESILIENCY",
+    "JAX_COORDINATOR_ADDRESS",
+    "LOCAL_RANK",
+    "LOCAL_WORLD_SIZE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "MEGASCALE_COORDINATOR_ADDRESS",
+    "MEGASCALE_NUM_SLICES",
+    "MEGASCALE_PORT",
+    "MEGASCALE_SLICE_ID",
+    "RANK",
+    "TPUD_RENDEZVOUS",
+    "TPU_ACCELERATOR_TYPE",
+    "TPU_CHIPS_PER_HOST_BOUNDS",
+    "TPU_CHIPS_PER_PROCESS_BOUNDS",
+    "TPU_HOST_BOUNDS",
+    "TPU_MULTIPROCESS_DP",
+    "TPU_NAME",
+    "TPU_PROCESS_ADDRESSES",
+    "TPU_PROCESS_BOUNDS",
+    "TPU_PROCESS_PORT",
+    "TPU_RUNTIME_METRICS_PORTS",
+    "TPU_SKIP_MDS_QUERY",
+    "TPU_TOPOLOGY",
+    "TPU_TOPOLOGY_ALT",
+    "TPU_TOPOLOGY_WRAP",
+    "TPU_VISIBLE_CHIPS",
+    "TPU_VISIBLE_DEVICES",
+    "TPU_WORKER_HOSTNAMES",
+    "TPU_WORKER_ID",
+    "WORLD_SIZE",
+}
 _ONLY_UNSET = {"JAX_COORDINATOR_PORT", "TPU_PROCESS_ADDRESSES_PATH", "TPU_VISIBLE_DEVICE_PATHS"}
 _VALUE = re.compile(r"[A-Za-z0-9,.:_\[\]-]*")
 
@@ -43,14 +72,15 @@ class Environment(dict[str, str]):
     def __init__(
         self, variables: Mapping[str, str], unset: Iterable[str], check_usable_here: Callable[[], None]
     ) -> None:
-        super().__init__((k, v) for k, v in variables.items() if _NAME.fullmatch(k) and _VALUE.fullmatch(v))
-        self.unset = frozenset(name for name in unset if _NAME.fullmatch(name) or name in _ONLY_UNSET)
+        super().__init__((k, v) for k, v in variables.items() if k in _SETTABLE and _VALUE.fullmatch(v))
+        self.unset = frozenset(name for name in unset if name in _SETTABLE or name in _ONLY_UNSET)
         """Those that it takes away, since they describe the slice around it."""
         self._check_usable_here = check_usable_here
 
     def over(self, inherited: Mapping[str, str]) -> dict[str, str]:
         """A whole environment: `inherited`, as this lease changes it."""
-        changed = {**{name: value for name, value in inherited.items() if name not in self.unset}, **self}
+        changed = {name: value for name, value in inherited.items() if name not in self.unset}
+        changed.update(self)
         if "ALLOW_MULTIPLE_LIBTPU_LOAD" in self and "TPU_LOG_DIR" not in changed:
             changed["TPU_LOG_DIR"] = _log_folder()
         return changed
@@ -68,5 +98,8 @@ class Environment(dict[str, str]):
         wanted = self.over(original)
         for name in {*os.environ, *wanted}:
             if os.environ.get(name) != wanted.get(name):
-                _replaced.setdefault(name, os.environ.pop(name, None))
-                os.environ.update({name: wanted[name]} if name in wanted else {})
+                _replaced.setdefault(name, os.environ.get(name))
+                if name in wanted:
+                    os.environ[name] = wanted[name]
+                else:
+                    del os.environ[name]
