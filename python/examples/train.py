@@ -40,7 +40,8 @@ def step(layers: Layers, x: Batch, y: Batch) -> tuple[Layers, jax.Array]:
 def train(jit: Callable[..., Any], steps: int) -> Iterator[float]:
     """The same code serves `jax.jit` and `lease.jit`. With the latter, only batches and losses cross the network."""
     layers = jit(new_network, static_argnums=1)(jax.random.key(0), (8, 64, 64, 1))
-    update, random = jit(step, donate_argnums=0), np.random.default_rng(0)
+    update = jit(step, donate_argnums=0)
+    random = np.random.default_rng(0)
     for _ in range(steps):
         x = random.normal(size=(128, 8)).astype(np.float32)
         layers, loss = update(layers, x, np.sin(x[:, :1]) + x[:, 1:2] * x[:, 2:3])

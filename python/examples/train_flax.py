@@ -24,7 +24,8 @@ class Network(nn.Module):
         return nn.Dense(1)(x)
 
 
-network, optimizer = Network(), optax.adam(3e-3)
+network = Network()
+optimizer = optax.adam(3e-3)
 
 
 @jax.jit(donate_argnums=0)
@@ -46,7 +47,8 @@ def saved_and_restored(state: dict[str, Any]) -> Any:
 
 def main() -> None:
     mesh = Mesh(jax.devices(), ("batch",))
-    by_batch, everywhere = NamedSharding(mesh, PartitionSpec("batch")), NamedSharding(mesh, PartitionSpec())
+    by_batch = NamedSharding(mesh, PartitionSpec("batch"))
+    everywhere = NamedSharding(mesh, PartitionSpec())
     print(f"training on {mesh.size} devices")
 
     parameters = network.init(jax.random.key(0), np.zeros((1, 8), np.float32))

@@ -78,13 +78,19 @@ class Identity:
 def normalise(written: str) -> str:
     """As `unix:PATH`, `unix:@NAME` or `HOST:PORT`."""
     text = written.strip()
-    if text.lower().startswith("unix:") and text[5:]:
-        return "unix:" + text[5:].removeprefix("//")
+    if text.lower().startswith("unix:") and (path := text[len("unix:") :]):
+        return "unix:" + path.removeprefix("//")
     if text.startswith(("/", ".", "@")):
         return "unix:" + text
+    if "://" in text:
+        url = text
+    elif text.count(":") > 1 and "[" not in text and "/" not in text:
+        # A bare IPv6 address.
+        url = f"//[{text}]"
+    else:
+        url = f"//{text}"
     try:
-        bare_ipv6 = text.count(":") > 1 and "[" not in text and "/" not in text
-        parts = urllib.parse.urlsplit(text if "://" in text else f"//[{text}]" if bare_ipv6 else f"//{text}")
+        parts = urllib.parse.urlsplit(url)
         host, port = parts.hostname or "", parts.port or DEFAULT_PORT
     except ValueError:
         host, port = "", DEFAULT_PORT
@@ -115,7 +121,7 @@ def find_local() -> str:
             failure = probe.connect_ex(target)
         if failure == 0:
             return address
-        # A daemon that is there and will not have us is not to be got round by another way in.
+        # A daemon that is there and refuses us must not be reached another way.
         if failure not in _NOBODY_THERE:
             raise Unavailable(f"cannot reach a daemon at {address}: {os.strerror(failure)}")
     raise Unavailable("no daemon is running here; start one with `tpud serve`, or give an address")
@@ -151,7 +157,8 @@ def connect(address: str, identity: Identity | None) -> grpc.Channel:
                 f"an identity is for TCP, and on {address} you would act as your Unix user; "
                 "give HOST:PORT as the address, or leave out the identity (TPUD_IDENTITY)"
             )
-        target = "unix-abstract:" + address[6:] if address[5:6] == "@" else "unix:" + urllib.parse.quote(address[5:])
+        name = address.removeprefix("unix:")
+        target = "unix-abstract:" + name[1:] if name.startswith("@") else "unix:" + urllib.parse.quote(name)
         return grpc.insecure_channel(target, list((_OPTIONS | _UNIX_OPTIONS).items()))
     options = list((_OPTIONS | _TCP_OPTIONS).items())
     if identity is None:

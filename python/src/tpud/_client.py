@@ -26,6 +26,8 @@ _FOR_EVER_SECONDS = 315_576_000_000
 # A broken TCP connection may be only the network. A broken Unix one is a dead process.
 _TCP_LINGER_SECONDS = 30
 _LARGEST_PAGE = 10_000
+# In /proc/PID/stat, counting from 1.
+_START_TIME_FIELD = 22
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +78,8 @@ class Client:
     def devices(self, platform: str = "") -> list[Device]:
         """Every device of the slice, by id."""
         topology = self.topology(platform)
-        kind, name = topology.device_kind, topology.platform if topology.flat else "tpu"
+        kind = topology.device_kind
+        name = topology.platform if topology.flat else "tpu"
         return [
             Device(it.id, it.host_id, (it.chip.x, it.chip.y, it.chip.z), it.core_index, kind, name, topology.simulated)
             for it in topology.devices
@@ -94,7 +97,8 @@ class Client:
 
     def watch(self) -> Iterator[inventory_pb2.WatchInventoryResponse]:
         """A snapshot, and then each change. After an outage of up to 30 s it goes on with a new snapshot."""
-        connection, request = self._connection, inventory_pb2.WatchInventoryRequest()
+        connection = self._connection
+        request = inventory_pb2.WatchInventoryRequest()
         return _streams.follow(lambda: connection.inventory.WatchInventory(request, metadata=connection.metadata))
 
     def watch_leases(
@@ -125,7 +129,8 @@ class Client:
 
     def leases(self, *, owner: str = "", labels: Mapping[str, str] | None = None) -> list[lease_pb2.Lease]:
         """Leases and waiters, oldest first."""
-        request, leases = lease_pb2.ListLeasesRequest(owner=owner, labels=labels), list[lease_pb2.Lease]()
+        request = lease_pb2.ListLeasesRequest(owner=owner, labels=labels)
+        leases: list[lease_pb2.Lease] = []
         while True:
             page = self._connection.ask(self._connection.leases.ListLeases, request)
             leases += page.leases
@@ -303,7 +308,7 @@ class Client:
             since=_timestamp(since),
             failed=failed,
         )
-        leases = list[lease_pb2.PastLease]()
+        leases: list[lease_pb2.PastLease] = []
         while len(leases) < limit:
             request.page_size = min(limit - len(leases), _LARGEST_PAGE)
             page = self._connection.ask(self._connection.leases.ListHistory, request)
@@ -335,7 +340,7 @@ def _this_process() -> lease_pb2.Process | None:
         return None
     # The second field is the program's name, in brackets, and may have anything in it.
     from_third_field = stat.rpartition(b")")[2].split()
-    return lease_pb2.Process(pid=os.getpid(), start_ticks=int(from_third_field[22 - 3]))
+    return lease_pb2.Process(pid=os.getpid(), start_ticks=int(from_third_field[_START_TIME_FIELD - 3]))
 
 
 def _duration(name: str, seconds: float | None) -> Duration | None:

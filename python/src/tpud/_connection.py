@@ -18,7 +18,8 @@ T = TypeVar("T")
 
 class Connection:
     def __init__(self, address: str, identity: _channel.Identity | None) -> None:
-        self.address, self.identity = address, identity
+        self.address = address
+        self.identity = identity
         self.channel = _channel.connect(address, identity)
         self.metadata = _channel.metadata(identity)
         self.topology = TopologyServiceStub(self.channel)

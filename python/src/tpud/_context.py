@@ -25,8 +25,12 @@ _SWEEP_AFTER_SECONDS = 0.1
 
 class Context:
     def __init__(self, connection: Connection, lease_id: str, secret: str, check_lease: Callable[[], None]) -> None:
-        self.stub, self.metadata = connection.contexts, connection.metadata
-        self._connection, self._lease_id, self._secret, self._check_lease = connection, lease_id, secret, check_lease
+        self.stub = connection.contexts
+        self.metadata = connection.metadata
+        self._connection = connection
+        self._lease_id = lease_id
+        self._secret = secret
+        self._check_lease = check_lease
         # Both are safe to use in `__del__`, which may run at any moment and in any thread.
         self._dropped: collections.deque[str] = collections.deque()
         self._wake: queue.SimpleQueue[bool] = queue.SimpleQueue()

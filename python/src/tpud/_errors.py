@@ -117,7 +117,8 @@ def silent() -> Error:
 
 
 def translate(failure: grpc.RpcError) -> Error:
-    call, reason = cast(grpc.Call, failure), reason_of(failure)
+    call = cast(grpc.Call, failure)
+    reason = reason_of(failure)
     message = printable(call.details() or call.code().name)
     if reason == DAEMON_SILENT:
         return silent()

@@ -46,7 +46,10 @@ class Holder:
         self.lease = Lease()
         self.secret = ""
         self.failure: Error | None = None
-        self._connection, self._request, self._on_notice, self._on_lost = connection, request, on_notice, on_lost
+        self._connection = connection
+        self._request = request
+        self._on_notice = on_notice
+        self._on_lost = on_lost
         self._wait_until = time.monotonic() + min(request.wait.ToNanoseconds() / 1e9, _LONGEST_WAIT_SECONDS)
         self._is_silent = False
         self._settled = threading.Event()
@@ -149,7 +152,8 @@ class Holder:
         )
 
     def _heard(self, reply: HoldResponse) -> None:
-        earlier, self.lease, self.secret = self.lease, reply.lease, reply.secret
+        earlier = self.lease
+        self.lease, self.secret = reply.lease, reply.secret
         self._request.lease_id, self._request.secret = reply.lease.id, reply.secret
         self._backoff = _retry.Backoff()
         self._connection.has_been_answered = True

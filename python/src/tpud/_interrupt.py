@@ -14,7 +14,8 @@ class Interrupted(BaseException):
 
 class Interrupt:
     def __init__(self) -> None:
-        self._lock, self._has_fired = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._has_fired = False
         self._cancel: Callable[[], object] | None = None
 
     def fire(self) -> None:

@@ -72,7 +72,9 @@ def _prepare(leaf: Any) -> tuple[Any, Abstract]:
 def _check_numbers(results: Sequence[Array]) -> None:
     """As `jax.debug_nans` and `jax.debug_infs` have JAX do."""
     for setting, name, is_bad in (("jax_debug_nans", "nan", np.isnan), ("jax_debug_infs", "inf", np.isinf)):
-        for result in results if getattr(jax.config, setting) else ():
+        if not getattr(jax.config, setting):
+            continue
+        for result in results:
             if jax.dtypes.issubdtype(result.dtype, np.inexact) and is_bad(np.asarray(result)).any():
                 raise FloatingPointError(f"invalid value ({name}) encountered in a result of lease.jit")
 
@@ -89,7 +91,9 @@ class Jitted:
         static_argnames: str | Sequence[str],
     ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._context, self._has_other_chips, self._ordinal = context, has_other_chips, ordinal
+        self._context = context
+        self._has_other_chips = has_other_chips
+        self._ordinal = ordinal
         numbers = [static_argnums] if isinstance(static_argnums, int) else list(static_argnums)
         names = [static_argnames] if isinstance(static_argnames, str) else list(static_argnames)
         # An argument is static whether it is passed by position or by name.

@@ -28,7 +28,8 @@ class Lease:
     """
 
     def __init__(self, connection: Connection, holder: Holder) -> None:
-        self._connection, self._holder = connection, holder
+        self._connection = connection
+        self._holder = holder
         granted = holder.lease
         self.id: str = granted.id
         self.fence: int = granted.fence

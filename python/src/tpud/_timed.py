@@ -34,7 +34,8 @@ def acquire(connection: Connection, request: AcquireRequest) -> AcquireResponse:
 
 
 def _acquire(connection: Connection, request: AcquireRequest) -> AcquireResponse:
-    wait_until, backoff = time.monotonic() + request.wait.ToNanoseconds() / 1e9, _retry.Backoff()
+    wait_until = time.monotonic() + request.wait.ToNanoseconds() / 1e9
+    backoff = _retry.Backoff()
     while True:
         left = max(0.0, wait_until - time.monotonic())
         deadline = min(left + (_START_SECONDS if request.hosted else ANSWER_SECONDS), _LONGEST_DEADLINE_SECONDS)
@@ -48,9 +49,10 @@ def _acquire(connection: Connection, request: AcquireRequest) -> AcquireResponse
             # After an attempt whose outcome is unknown, to give up soon would be to leak a lease.
             patience = _retry.GRACE_SECONDS if connection.has_been_answered or left else 0.0
             may_wait_on = connection.has_been_answered and time.monotonic() < wait_until
-            if not is_outage(failure) or (backoff.has_failed_for(patience) and not may_wait_on):
-                if is_outage(failure):
-                    connection.check_identity()
+            if not is_outage(failure):
+                raise translate(failure) from None
+            if backoff.has_failed_for(patience) and not may_wait_on:
+                connection.check_identity()
                 raise translate(failure) from None
         finally:
             call.cancel()
@@ -79,6 +81,6 @@ def release(connection: Connection, request: ReleaseRequest) -> None:
     try:
         connection.ask(attempt, request, _retry.GRACE_SECONDS if connection.has_been_answered else 0.0)
     except NotFound:
-        # Otherwise an earlier attempt got through.
+        # After a retry, it means that an earlier attempt got through.
         if attempts == 1:
             raise

@@ -27,7 +27,8 @@ T = TypeVar("T")
 
 async def _on_a_thread(work: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:
     """Not on asyncio's own few threads, which some waits for chips would fill."""
-    interrupt, outcome = _interrupt.Interrupt(), concurrent.futures.Future[T]()
+    interrupt = _interrupt.Interrupt()
+    outcome = concurrent.futures.Future[T]()
     outcome.set_running_or_notify_cancel()
 
     def run() -> None:

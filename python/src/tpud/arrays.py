@@ -87,7 +87,8 @@ class Array:
     __slots__ = ("_context", "_data", "_handle", "abstract", "dtype", "ordinal", "shape")
 
     def __init__(self, context: Context, buffer: pb.Buffer, stored: Abstract) -> None:
-        self._context, self._handle = context, buffer.handle
+        self._context = context
+        self._handle = buffer.handle
         self._data = buffer.data if buffer.HasField("data") else None
         self.shape: tuple[int, ...] = stored.shape
         self.dtype: np.dtype[Any] = stored.dtype
@@ -125,7 +126,8 @@ class Array:
             unfilled = _as_bytes(array)
             for reply in context.stub.GetBuffer(request, metadata=context.metadata):
                 piece = reply.data
-                unfilled[: len(piece)], unfilled = piece, unfilled[len(piece) :]
+                unfilled[: len(piece)] = piece
+                unfilled = unfilled[len(piece) :]
 
         if self._data is None:
             context.retried(fetch)
@@ -166,7 +168,8 @@ class Array:
 
 def put(context: Context, value: npt.ArrayLike, ordinal: int) -> Array:
     array = _on_host(value)
-    first, data = context.signed(pb.PutBufferRequest(type=_array_type(array), ordinal=ordinal)), _as_bytes(array)
+    first = context.signed(pb.PutBufferRequest(type=_array_type(array), ordinal=ordinal))
+    data = _as_bytes(array)
 
     def pieces() -> Iterator[pb.PutBufferRequest]:
         yield first
@@ -191,7 +194,10 @@ class Executable:
             replica_ordinals=replicas,
         )
         reply = context.call(context.stub.Compile, request)
-        self._context, self._handle, self._replicas, self._arity = context, reply.executable, replicas, len(parameters)
+        self._context = context
+        self._handle = reply.executable
+        self._replicas = replicas
+        self._arity = len(parameters)
         self.results = [Abstract(tuple(result.dims), _DTYPES[result.element_type]) for result in reply.results]
 
     def __call__(self, *arguments: npt.ArrayLike, ordinal: int = 0) -> list[Array]:
@@ -199,7 +205,8 @@ class Executable:
         context = self._context
         request = pb.ExecuteRequest(executable=self._handle, ordinal=ordinal, request_id=secrets.token_hex(8))
         ordinals = [replica for replica in self._replicas for _ in range(self._arity)]
-        on_device, room = {}, _MOST_INLINE_BYTES
+        on_device = {}
+        room = _MOST_INLINE_BYTES
         for value, where in zip(arguments, itertools.chain(ordinals, itertools.repeat(ordinal)), strict=False):
             if not isinstance(value, Array):
                 array = _on_host(value)
