@@ -46,7 +46,10 @@ def python(script, *arguments):
 
 class Daemon:
     def __init__(self, folder, arguments, prefix, listen):
-        self.folder, self.arguments, self.prefix, self.tcp = folder, arguments, prefix, listen
+        self.folder = folder
+        self.arguments = arguments
+        self.prefix = prefix
+        self.tcp = listen
         self.socket = f"unix:{folder}/socket"
         self.start()
         self.client = tpud.Client(self.socket)
@@ -180,13 +183,12 @@ def jax_job(plugin_path):
     def start(daemon, script, *arguments, python=(sys.executable,), **variables):
         """`script` is a file, or a text for which `jax`, `jnp` and `np` are imported."""
         if isinstance(script, str):
-            script, arguments = (
-                "-uc",
-                ("import jax, jax.numpy as jnp, numpy as np\n" + textwrap.dedent(script), *arguments),
-            )
+            program = ["-uc", "import jax, jax.numpy as jnp, numpy as np\n" + textwrap.dedent(script)]
+        else:
+            program = [script]
         variables = {"PYTHONPATH": plugin_path, "TPUD_CHIPS": 4, "TPUD_ADDRESS": daemon.socket, **variables}
         variables = {name: str(value) for name, value in {**os.environ, **variables}.items() if value is not None}
-        jobs.append(Job([*python, script, *arguments], variables))
+        jobs.append(Job([*python, *program, *arguments], variables))
         return jobs[-1]
 
     yield start

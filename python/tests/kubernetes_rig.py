@@ -11,7 +11,8 @@ import yaml
 from conftest import REPOSITORY, TOOLS, eventually
 from node import ADDRESS, Node
 
-IMAGE, NAME = "localhost/busybox:1", "node-a"
+IMAGE = "localhost/busybox:1"
+NAME = "node-a"
 # The kubelet would set these for the whole machine.
 SYSCTLS = {
     "vm/overcommit_memory": 1,
@@ -111,11 +112,13 @@ class Cluster(Node):
         token = self.run("kubectl", "create", "token", "tpud-dra", "--namespace=kube-system", *bound)
         self.driver_config = self._kubeconfig("driver", token.strip())
         pod = manifest("daemonset.yaml")[0]["spec"]["template"]["spec"]
-        credentials, self.daemon_arguments = (
-            [word.replace("/credentials", "/run/credentials") for word in pod[kind][0]["args"] if "sysroot" not in word]
-            for kind in ("initContainers", "containers")
-        )
-        self.run("tpud", *credentials)
+
+        def arguments_of(container):
+            words = container["args"]
+            return [word.replace("/credentials", "/run/credentials") for word in words if "sysroot" not in word]
+
+        self.daemon_arguments = arguments_of(pod["containers"][0])
+        self.run("tpud", *arguments_of(pod["initContainers"][0]))
         self.start_daemon()
         self.start_driver()
 

@@ -26,16 +26,14 @@ class Node:
     """Its chips are a v4's, unless there are eight: then they are a v6e's."""
 
     def __init__(self, folder, chips=4):
-        self.folder, self.running = folder, {}
+        self.folder = folder
+        self.running = {}
         self.variables = {"PATH": f"{BINARY.parent}:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": str(folder)}
         for index in range(chips):
             function = folder / f"root/sys/bus/pci/devices/0000:00:{4 + index:02x}.0"
             function.mkdir(parents=True)
-            for name, value in {
-                "vendor": 0x1AE0,
-                "device": 0x5E if chips == 4 else 0x6F,
-                "subsystem_device": 0,
-            }.items():
+            ids = {"vendor": 0x1AE0, "device": 0x5E if chips == 4 else 0x6F, "subsystem_device": 0}
+            for name, value in ids.items():
                 (function / name).write_text(f"{value:#06x}\n")
             node = folder / (f"root/dev/accel{index}" if chips == 4 else f"root/dev/vfio/{index}")
             node.parent.mkdir(parents=True, exist_ok=True)
@@ -44,33 +42,15 @@ class Node:
                 (function / "iommu_group").symlink_to(f"../../../kernel/iommu_groups/{index}")
         if chips == 8:
             run("mknod", "--mode=666", folder / "root/dev/vfio/vfio", "c", str(CHIP_MAJOR), "255")
-        namespaces = [
-            "unshare",
-            "--net",
-            "--mount-proc",
-            "--pid",
-            "--kill-child",
-            "bash",
-            "-ec",
-            SET_UP,
-            "",
-            folder,
-            ADDRESS,
-        ]
-        self.holder = subprocess.Popen(namespaces, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        namespaces = ["unshare", "--net", "--mount-proc", "--pid", "--kill-child"]
+        shell = ["bash", "-ec", SET_UP, "", folder, ADDRESS]
+        self.holder = subprocess.Popen([*namespaces, *shell], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         assert self.holder.stdout.readline() == "ready\n"
         self.first_process = run("pgrep", "-P", str(self.holder.pid)).strip()
 
     def inside(self, *command):
-        return [
-            "nsenter",
-            f"--target={self.first_process}",
-            "--net",
-            "--mount",
-            "--pid",
-            f"--wdns={self.folder}",
-            *command,
-        ]
+        namespaces = ["--net", "--mount", "--pid"]
+        return ["nsenter", f"--target={self.first_process}", *namespaces, f"--wdns={self.folder}", *command]
 
     def run(self, *command, **options):
         return run(*self.inside(*command), env=self.variables, timeout=PATIENCE, **options)

@@ -48,7 +48,8 @@ def test_jit_agrees_with_jax_over_pytrees_keys_and_static_arguments(lease):
     tree = {"x": np.random.default_rng(0).normal(size=(1100, 1000)), "n": 3}
     ours = theirs = jax.random.key(7)
     for power, named in [(2, {}), (3, {"scale": 2}), (2, {})]:
-        (got, ours), (expected, theirs) = remote(tree, ours, power, 0, **named), local(tree, theirs, power, 0, **named)
+        got, ours = remote(tree, ours, power, 0, **named)
+        expected, theirs = local(tree, theirs, power, 0, **named)
         assert all(isinstance(leaf, Array) for leaf in jax.tree.leaves(got))
         jax.tree.map(lambda a, b: np.testing.assert_allclose(np.asarray(a), b, rtol=1e-4, atol=1e-5), got, expected)
     assert count(lease, "executable") == 2

@@ -55,7 +55,8 @@ def assert_one_on_each(opened, devices, hosts=(0,)):
 
 
 def test_the_stand_in_refuses_what_libtpu_does(vm):
-    host, jax = vm("v4-8"), "python -c 'import jax; print(jax.devices()[0].id, flush=True); input()' # train_jax"
+    host = vm("v4-8")
+    jax = "python -c 'import jax; print(jax.devices()[0].id, flush=True); input()' # train_jax"
     linked = {"TPU_PROCESS_ADDRESSES": "localhost:9000", "TPU_PROCESS_PORT": 9000}
     assert host.start(jax, TPU_VISIBLE_CHIPS=0, **linked).stdout.readline() == "0\n"
     assert "device 0 is busy" in failure(host.start(jax))
@@ -102,21 +103,23 @@ def test_the_whole_slice_sees_what_it_would_without_tpud(vm, kind):
     pod = vm(kind)
     inherited = {"MEGASCALE_NUM_SLICES": 2, "TPU_TOPOLOGY_ALT": "twisted", "TPU_WORKER_HOSTNAMES": "a,b"}
     hosts = range(len(pod.addresses))
-    line = f"tpud run {'--gang all --chips 16' if hosts[1:] else '--chips 8'} -- env"
-    within = [pod.start(line, host=host, **inherited) for host in hosts]
-    printed = [output(job) for job in within]
-    within, without = set(printed[0]), set(output(pod.start("env", **inherited)))
+    is_gang = len(hosts) > 1
+    line = f"tpud run {'--gang all --chips 16' if is_gang else '--chips 8'} -- env"
+    jobs = [pod.start(line, host=host, **inherited) for host in hosts]
+    printed = [output(job) for job in jobs]
+    within = set(printed[0])
+    without = set(output(pod.start("env", **inherited)))
     assert without <= within
     added = {line.split("=")[0] for line in within - without if not line.startswith("TPUD_")}
-    added -= (
-        {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} if hosts[1:] else set()
-    )
+    if is_gang:
+        added -= {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
     assert added == {"ALLOW_MULTIPLE_LIBTPU_LOAD", "TPU_LOG_DIR", "TPU_RUNTIME_METRICS_PORTS"}
 
 
 def start_gang(pod, line, processes):
     jobs = [pod.start(line, processes, host) for host in range(len(pod.addresses))]
-    printed, opened = sorted(line for job in jobs for line in output(job)), pod.opened()
+    printed = sorted(line for job in jobs for line in output(job))
+    opened = pod.opened()
     return printed, opened, sorted({line[0] for line in opened})
 
 

@@ -36,7 +36,8 @@ serve(8434, b"\0\0\0\4\0\0\0\0\0" * 1000)
 
 class Host:
     def __init__(self, daemon):
-        self.daemon, self.processes = daemon, []
+        self.daemon = daemon
+        self.processes = []
         self.inside = ["nsenter", f"--net=/proc/{daemon.process.pid}/ns/net"]
         run(*self.inside, "ip", "link", "set", "lo", "up")
 

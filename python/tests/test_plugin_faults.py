@@ -27,7 +27,10 @@ class Relay:
 
     def __init__(self, target, most_bytes):
         host, port = target.split(":")
-        self.target, self.most_bytes, self.random, self.cuts = (host, int(port)), most_bytes, random.Random(0), 0
+        self.target = (host, int(port))
+        self.most_bytes = most_bytes
+        self.random = random.Random(0)
+        self.cuts = 0
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self.listener.getsockname()[1]}"
         threading.Thread(target=self.accept, daemon=True).start()
@@ -45,7 +48,8 @@ class Relay:
             while allowed and (data := source.recv(min(allowed, 1 << 16))):
                 sink.sendall(data)
                 allowed -= len(data)
-        self.cuts += not allowed
+        if allowed == 0:
+            self.cuts += 1
         for end in (source, sink):
             with contextlib.suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)

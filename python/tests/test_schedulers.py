@@ -81,7 +81,8 @@ def test_asyncio_waits_side_by_side_and_a_cancelled_wait_leaves_nothing(daemon):
                 watch = asyncio.ensure_future(anext(it async for it in client.watch_leases() if not it.snapshot))
                 while len(await client.leases()) < 41:
                     await asyncio.sleep(0.01)
-                [task.cancel() for task in waits[1:]]
+                for task in waits[1:]:
+                    task.cancel()
                 await asyncio.wait(waits[1:])
                 assert (await watch).events[0].kind == LeaseEvent.KIND_ENDED
                 assert all(task.cancelled() for task in waits[1:]) and len(lease.chips) == 4
@@ -93,7 +94,8 @@ def test_asyncio_waits_side_by_side_and_a_cancelled_wait_leaves_nothing(daemon):
 
 def test_status_and_usage_take_several_daemons_and_show_one_that_is_down(serve):
     daemons = [serve("--simulate", "v4-8") for _ in range(3)]
-    [it.client.reserve(1, owner="alice") for it in daemons]
+    for daemon in daemons:
+        daemon.client.reserve(1, owner="alice")
     daemons[2].stop()
     addresses = ",".join(it.socket for it in daemons)
     shown = run(BINARY, "--address", addresses, "status")

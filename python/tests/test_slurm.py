@@ -81,7 +81,8 @@ def test_jobs_of_mixed_sizes_get_chips_of_their_own_that_libtpu_can_open(node):
 
 def test_a_job_that_fits_only_by_count_waits_for_a_valid_set_and_can_be_cancelled_meanwhile(node):
     others = [node.ask("acquire", f"--chip-ids={chip}", "--ttl=1h")["lease"]["id"] for chip in (0, 3)]
-    cancelled, _ = submit(node, "d", 2), submit(node, "e", 2)
+    cancelled = submit(node, "d", 2)
+    submit(node, "e", 2)
     eventually(lambda: sum("queuePosition" in it for it in node.leases()) == 2)
     node.run("scancel", cancelled)
     eventually(lambda: sum("queuePosition" in it for it in node.leases()) == 1)

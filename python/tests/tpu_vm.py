@@ -30,10 +30,14 @@ SHAPES = {
 
 class Slice:
     def __init__(self, folder, libraries, kind, **more_metadata):
-        self.folder, self.libraries, self.generation, self.processes = folder, libraries, kind.split("-")[0], []
+        self.folder = folder
+        self.libraries = libraries
+        self.generation = kind.split("-")[0]
+        self.processes = []
         shape, tile = SHAPES[kind]
         self.shape = [*shape, 1][:3]
-        self.cores, self.chips_per_host = 2 if self.generation == "tpu7x" else 1, math.prod(tile)
+        self.cores = 2 if self.generation == "tpu7x" else 1
+        self.chips_per_host = math.prod(tile)
         self.addresses = [f"127.0.0.{host + 1}" for host in range(math.prod(shape) // self.chips_per_host)]
         described = {
             "ACCELERATOR_TYPE": kind,
