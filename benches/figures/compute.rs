@@ -6,17 +6,17 @@ use bytes::Bytes;
 use itertools::Itertools;
 use prost::Message;
 use tonic::transport::Channel;
-use tpud::{
-    api::v1::{
-        self, argument::Source, context_service_client::ContextServiceClient, lease_service_client::LeaseServiceClient,
-    },
-    backend::{self, Buffer, Executable, Launch, LibrarySource, Place},
+use tpud::api::v1::{
+    self, argument::Source, context_service_client::ContextServiceClient, lease_service_client::LeaseServiceClient,
 };
 
-use crate::support::{
-    CPU_PLUGIN, Python, Server, bare, chips, installed,
-    measure::{brief, in_turns, repeat, time_command, timed},
-    table,
+use crate::{
+    backend::{self, Buffer, Executable, Launch, LibrarySource, Place},
+    support::{
+        CPU_PLUGIN, Python, Server, bare, chips, installed,
+        measure::{brief, in_turns, repeat, time_command, timed},
+        table,
+    },
 };
 
 const NEGATE: &str = "func.func @main(%a: tensor<f32>) -> tensor<f32> {

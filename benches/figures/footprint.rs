@@ -1,19 +1,18 @@
 //! What the daemon costs to start and to keep, beside etcd.
 
-use std::{
-    fs,
-    process::Command,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
 use nix::sys::signal::Signal;
 use tpud::api::v1;
 
-use crate::support::{
-    Server, chips, etcd, installed,
-    measure::{brief, in_turns},
-    table,
+use crate::{
+    common::{sysroot, tools},
+    support::{
+        Server, chips, etcd,
+        measure::{brief, in_turns},
+        table,
+    },
 };
 
 const IDLE: Duration = Duration::from_secs(10);
@@ -42,23 +41,8 @@ async fn restart(server: &mut Server) -> Duration {
 
 /// A v4-8 as a made-up sysroot shows it, measured by the stand-in library.
 fn on_a_made_up_host(root: &std::path::Path) -> Server {
-    fs::create_dir(root.join("dev")).unwrap();
-    for index in 0..4 {
-        let function = root.join(format!("sys/bus/pci/devices/0000:00:0{index}.0"));
-        fs::create_dir_all(&function).unwrap();
-        for (path, text) in [
-            (function.join("vendor"), "0x1ae0"),
-            (function.join("device"), "0x005e"),
-            (root.join(format!("dev/accel{index}")), ""),
-        ] {
-            fs::write(path, text).unwrap();
-        }
-    }
-    let (library, source) = (root.join("libtpu.so"), concat!(env!("CARGO_MANIFEST_DIR"), "/tests/standins/pjrt.c"));
-    let mut compile = Command::new("cc");
-    compile.args(["-shared", "-fPIC", source, "-I"]).arg(installed("plugin/xla_plugins/xla_cpu_pjrt/include"));
-    assert!(compile.arg("-o").arg(&library).status().unwrap().success());
-    Server::tpud(&format!("--sysroot {} --library {}", root.display(), library.display()))
+    sysroot::add_board(root, "v4", 4);
+    Server::tpud(&format!("--sysroot {} --library {}", root.display(), tools::standin("pjrt.c")))
 }
 
 pub async fn run() {

@@ -2,6 +2,12 @@
 
 #![allow(clippy::unwrap_used)]
 
+// `compute` drives the plugin in this process just as a driver process does, to see what tpud adds.
+#[allow(dead_code, unused_imports, reason = "the daemon uses the rest")]
+#[path = "../../src/backend/mod.rs"]
+mod backend;
+#[path = "../../tests/common/mod.rs"]
+mod common;
 mod compute;
 mod crowd;
 mod durable;

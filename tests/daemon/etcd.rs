@@ -3,9 +3,9 @@
 use futures_util::future::join_all;
 use nix::sys::signal::Signal;
 use tonic::Code;
-use tpud::etcd::wire::{RequestOp, TxnRequest};
 
 use crate::{
+    common::etcd::wire::{RequestOp, TxnRequest},
     inventory::scrape,
     support::{slice::*, *},
 };

@@ -9,6 +9,8 @@ mod chaos;
 mod client_cases;
 mod cloud;
 mod command_line;
+#[path = "../common/mod.rs"]
+mod common;
 mod compute;
 mod crashes;
 mod deploy;

@@ -4,9 +4,11 @@ use std::{fs, process::Stdio};
 
 use serde_json::Value;
 use tokio::process::Command;
-use tpud::etcd::wire::{RequestOp, TxnRequest};
 
-use crate::support::{slice::*, *};
+use crate::{
+    common::etcd::wire::{RequestOp, TxnRequest},
+    support::{slice::*, *},
+};
 
 async fn stored(etcd: &EtcdCluster, name: &str) -> Value {
     let read = TxnRequest { success: vec![RequestOp::get(&format!("/tpud/pod/{name}"), false)], ..Default::default() };

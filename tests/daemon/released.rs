@@ -4,9 +4,11 @@ use std::{collections::BTreeMap, fs, path::PathBuf};
 
 use futures_util::future::join_all;
 use serde_json::Value;
-use tpud::etcd::wire::{RequestOp, TxnRequest};
 
-use crate::support::{slice::EtcdCluster, *};
+use crate::{
+    common::etcd::wire::{RequestOp, TxnRequest},
+    support::{slice::EtcdCluster, *},
+};
 
 /// A hosted lease does not outlive its daemon.
 const HOSTED_LEASE: &str = "6";

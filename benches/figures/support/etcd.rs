@@ -1,18 +1,19 @@
 //! etcd with its default settings, called through the same tonic client as tpud is.
 
-use std::{
-    process::Command,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use prost::Message;
 use tonic::transport::Channel;
-use tpud::etcd::wire::{
-    Compare, DeleteRangeRequest, LeaseResponse, Number, RangeRequest, RangeResponse, RequestOp, TxnRequest, TxnResponse,
-};
 
-use super::{Server, bare, installed, server::free_address};
+use super::{Server, bare, free_address};
+use crate::common::etcd::{
+    Etcd, member_command,
+    wire::{
+        Compare, DeleteRangeRequest, LeaseResponse, Number, RangeRequest, RangeResponse, RequestOp, TxnRequest,
+        TxnResponse,
+    },
+};
 
 /// `v3lockpb.LockRequest`, and without its lease `UnlockRequest`.
 #[derive(Message)]
@@ -31,20 +32,15 @@ struct LockResponse {
 
 /// Returns once they take writes.
 pub async fn start(members: usize) -> Vec<Server> {
-    let peers: Vec<String> = (0..members).map(|_| format!("http://{}", free_address())).collect();
-    let cluster: Vec<String> = peers.iter().enumerate().map(|(number, url)| format!("{number}={url}")).collect();
-    let member = |(number, peer): (usize, &String)| {
+    let peer_urls: Vec<String> = (0..members).map(|_| format!("http://{}", free_address())).collect();
+    let member = |number| {
         Server::spawn(|address, folder| {
-            let (mut command, url) = (Command::new(installed("debian/usr/bin/etcd")), format!("http://{address}"));
-            command.args(["--name", &number.to_string(), "--initial-cluster", &cluster.join(",")]);
-            command.args(["--listen-client-urls", &url, "--advertise-client-urls", &url]);
-            command.args(["--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer]);
-            command.arg("--data-dir").arg(folder.join("data"));
-            command
+            member_command(number, &format!("http://{address}"), &peer_urls, &folder.join("data"))
         })
     };
-    let (servers, started) = (peers.iter().enumerate().map(member).collect::<Vec<_>>(), Instant::now());
-    let client = tpud::etcd::Etcd::new(std::slice::from_ref(&servers[0].address), None).unwrap();
+    let servers: Vec<Server> = (0..members).map(member).collect();
+    let started = Instant::now();
+    let client = Etcd::new(std::slice::from_ref(&servers[0].address), None).unwrap();
     servers[0].channel().await;
     while client.txn(TxnRequest { success: vec![RequestOp::put("up", "", 0)], ..Default::default() }).await.is_err() {
         assert!(started.elapsed() < Duration::from_secs(60), "{}", servers[0].log());

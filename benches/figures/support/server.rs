@@ -17,9 +17,7 @@ use tempfile::TempDir;
 use tonic::transport::{Channel, Endpoint};
 use tpud::client::Client;
 
-use super::{bare, installed};
-
-pub const CPU_PLUGIN: &str = "plugin/xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so";
+use super::{CPU_PLUGIN, bare, installed};
 
 /// Killed when dropped.
 pub struct Server {

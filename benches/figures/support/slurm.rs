@@ -6,6 +6,7 @@ use std::{
 };
 
 use super::{Server, free_address, installed};
+use crate::common::tools::repository;
 
 pub struct Slurm(pub Server);
 
@@ -16,12 +17,7 @@ impl Slurm {
         let this = Self(Server::spawn(|address, folder| {
             let port = |address: &str| address.rsplit(':').next().unwrap().to_owned();
             let mut command = Command::new("unshare");
-            command.args([
-                "--mount-proc",
-                "--pid",
-                "--kill-child",
-                concat!(env!("CARGO_MANIFEST_DIR"), "/tests/slurm.sh"),
-            ]);
+            command.args(["--mount-proc", "--pid", "--kill-child"]).arg(repository().join("tests/slurm.sh"));
             command.arg(installed("slurm")).arg(folder).args([
                 port(address),
                 port(&free_address()),

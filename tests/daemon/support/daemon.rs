@@ -12,6 +12,7 @@ use tpud::{
 };
 
 use super::{Finished, Running, eventually, finish, tools, tpud, until, waiting};
+use crate::common::sysroot;
 
 /// How to start a daemon. Clones share a folder, and so the state in it.
 #[derive(Clone)]
@@ -80,8 +81,7 @@ impl Launch {
     }
 
     pub fn write(&self, name: &str, text: &str) {
-        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
-        fs::write(self.path(name), text).unwrap();
+        sysroot::write(&self.path(name), text);
     }
 
     /// What the stand-in library has done since this was last called.

@@ -2,6 +2,7 @@
 
 mod daemon;
 pub mod history;
+mod metadata;
 mod process;
 pub mod slice;
 mod stalls;
@@ -11,8 +12,8 @@ pub mod tools;
 use std::time::{Duration, Instant};
 
 pub use daemon::{Daemon, Launch};
+pub use metadata::MetadataMock;
 pub use process::{Finished, Running, finish, is_alive, python, shell, tpud, wipe_out};
-pub use sysroot::MetadataMock;
 use tonic::{Code, Status};
 use tpud::{api::v1, client::Update};
 

@@ -6,9 +6,9 @@ use futures_util::future::join_all;
 use itertools::Itertools;
 use tempfile::TempDir;
 use tokio::process::Command;
-use tpud::etcd::Etcd;
 
-use super::{Daemon, Launch, Running, finish, tools};
+use super::{Daemon, Launch, Running, finish};
+use crate::common::etcd::{self, Etcd};
 
 /// A network namespace, which goes when this is dropped.
 pub struct Namespace(Running);
@@ -112,14 +112,10 @@ impl EtcdCluster {
     }
 
     pub fn command(&self, number: usize) -> Command {
-        let peer = |number: usize| format!("{}://{}:23800", self.scheme, self.addresses[number]);
-        let (client, all) = (format!("{}://{}:23790", self.scheme, self.addresses[number]), 0..self.addresses.len());
-        let mut command = Command::new(tools::installed("debian/usr/bin/etcd"));
-        command.env_clear().args(["--name", &number.to_string(), "--log-level", "error"]).args(&self.flags);
-        command.args(["--listen-client-urls", &client, "--advertise-client-urls", &client]);
-        command.args(["--listen-peer-urls", &peer(number), "--initial-advertise-peer-urls", &peer(number)]);
-        command.args(["--initial-cluster", &all.map(|other| format!("{other}={}", peer(other))).join(",")]);
-        command.arg("--data-dir").arg(self.data(number));
+        let client_url = format!("{}://{}:23790", self.scheme, self.addresses[number]);
+        let peer_urls = self.addresses.iter().map(|address| format!("{}://{address}:23800", self.scheme)).collect_vec();
+        let mut command = Command::from(etcd::member_command(number, &client_url, &peer_urls, &self.data(number)));
+        command.args(["--log-level", "error"]).args(&self.flags);
         command
     }
 
@@ -143,7 +139,8 @@ pub struct Pod {
 impl Pod {
     pub async fn start(hosts: usize, launch: impl Fn(&EtcdCluster, usize) -> Launch) -> Self {
         let etcd = EtcdCluster::on_loopback();
-        let (etcd_process, mut daemons) = (Running::start(&mut etcd.command(0)), Vec::new());
+        let etcd_process = Running::start(&mut etcd.command(0));
+        let mut daemons = Vec::new();
         for host in 0..hosts {
             daemons.push(launch(&etcd, host).start().await);
         }
