@@ -1,15 +1,13 @@
 //! A daemon that owns a TPU host's library, answers topology queries and leases chips.
 //!
 //! Programs need only [`client`] and the messages in [`api::v1`], which the crate `tpud-client` has without the
-//! daemon. The other public modules are there for the binary, its tests and its benchmarks, and may change in any
-//! release. `docs/architecture.md` maps them.
+//! daemon. `cli` is public only for the binary. `docs/architecture.md` maps the modules.
 
 pub use tpud_api as api;
 pub use tpud_client as client;
 
 mod agent;
-#[doc(hidden)]
-pub mod backend;
+mod backend;
 mod beacon;
 mod blocking;
 #[doc(hidden)]
@@ -22,8 +20,7 @@ mod daemon;
 mod discovery;
 mod driver;
 mod durable_file;
-#[doc(hidden)]
-pub mod etcd;
+mod etcd;
 mod host;
 mod job;
 mod log;
@@ -31,8 +28,7 @@ mod metrics;
 mod outage;
 mod platform;
 mod quota;
-#[doc(hidden)]
-pub mod resource;
+mod resource;
 mod server;
 mod span;
 mod store;
