@@ -88,12 +88,16 @@ pub fn fork_keeper() -> io::Result<Role> {
     // Not before there is a keeper, or a signal for the group could pass for delivered when nobody else has had it.
     let witness = Witness::start()?;
     let signals = SignalFd::with_flags(&awaited, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-    let status = match pass_signals_until_exit(child, keeper, witness, &signals)? {
-        // Only a keeper that was itself killed leaves anything.
-        Parting::KeeperEnded(status) if !needs_go_between => tree::kill_descendants().map(|()| status)?,
-        Parting::KeeperEnded(status) | Parting::Dismissed(status) => status,
-    };
-    Ok(Role::Ancestor(status))
+    match pass_signals_until_exit(child, keeper, witness, &signals)? {
+        Parting::KeeperEnded(status) => {
+            // Only a keeper that was itself killed leaves anything.
+            if !needs_go_between {
+                tree::kill_descendants()?;
+            }
+            Ok(Role::Ancestor(status))
+        }
+        Parting::Dismissed(status) => Ok(Role::Ancestor(status)),
+    }
 }
 
 /// Gives the child's pid to the parent.
@@ -114,7 +118,8 @@ fn pass_signals_until_exit(
     // A thread of some preloaded library may take SIGCHLD, and this does not depend on that.
     let exit = rustix::process::Pid::from_raw(child.as_raw()).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
     loop {
-        let (ended, mut told) = (tree::reap(WaitOptions::empty()).find(|&(pid, _)| pid == child), [0; 4]);
+        let ended = tree::reap(WaitOptions::empty()).find(|&(pid, _)| pid == child);
+        let mut told = [0; 4];
         if keeper.dismissal.read_exact(&mut told).is_ok() {
             return Ok(Parting::Dismissed(ExitStatus::from_raw(i32::from_ne_bytes(told))));
         } else if let Some((_, status)) = ended {
@@ -132,7 +137,9 @@ fn pass_signals_until_exit(
         for (signal, sender) in received {
             match signal {
                 Signal::SIGCHLD => {}
-                Signal::SIGTTIN => act_on(if sender == keeper.pid { Signal::SIGTSTP } else { Signal::SIGTTIN })?,
+                // This is how the keeper says that the command has stopped.
+                Signal::SIGTTIN if sender == keeper.pid => act_on(Signal::SIGTSTP)?,
+                Signal::SIGTTIN => act_on(Signal::SIGTTIN)?,
                 Signal::SIGCONT if sender == keeper.pid => {}
                 // These two fail only if the keeper has just ended, or has long been stopped.
                 signal if sent_to_group.contains(signal) => _ = keeper.group_signals.write(&[signal as u8]),
@@ -145,7 +152,8 @@ fn pass_signals_until_exit(
 /// The signals that we have received, with their senders, and those that the witness has. A signal for the group is in
 /// both or in neither, since each side is read again until it has nothing new.
 fn compare_with(witness: &mut Witness, signals: &SignalFd) -> io::Result<(Vec<(Signal, Pid)>, SigSet)> {
-    let (mut ours, mut theirs) = (Vec::new(), SigSet::empty());
+    let mut ours = Vec::new();
+    let mut theirs = SigSet::empty();
     loop {
         theirs = theirs | witness.take_received();
         let known = ours.len();
@@ -167,6 +175,7 @@ pub(super) fn set_default(signal: Signal) -> nix::Result<()> {
     unsafe { signal::signal(signal, SigHandler::SigDfl) }.map(drop)
 }
 
+/// Has a signal that we block take effect on us, once.
 fn act_on(blocked: Signal) -> nix::Result<()> {
     signal::raise(blocked)?;
     SigSet::from(blocked).thread_unblock()?;

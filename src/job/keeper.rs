@@ -12,7 +12,7 @@ use itertools::Itertools;
 use nix::{
     sys::{
         prctl,
-        signal::{Signal, kill, killpg},
+        signal::{SigSet, Signal, kill, killpg},
     },
     unistd::{Pid, getpgid, getpgrp, setsid},
 };
@@ -40,8 +40,33 @@ pub struct StartError {
 impl StartError {
     /// What a shell would give.
     pub fn status(&self) -> ExitStatus {
-        ExitStatus::from_raw(if self.cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 } << 8)
+        let code = if self.cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
+        ExitStatus::from_raw(code << 8)
     }
+}
+
+/// Stops at the first that cannot be started.
+fn spawn_all(commands: Vec<Command>, mask: SigSet) -> (Vec<Pid>, Option<StartError>) {
+    let prepare = move || {
+        // A command must not run on without a lease if both the front and the keeper are killed.
+        prctl::set_pdeathsig(Signal::SIGKILL)?;
+        Ok(mask.thread_set_mask()?)
+    };
+    let mark = process::identify(std::process::id()).map(|us| (jobs::KEEPER_VARIABLE, jobs::name_of(us)));
+    let mut started = Vec::new();
+    for mut command in commands {
+        command.envs(mark.clone());
+        // SAFETY: both calls are async-signal-safe.
+        unsafe { command.pre_exec(prepare) };
+        match command.spawn() {
+            Ok(child) => started.push(Pid::from_raw(child.id() as i32)),
+            Err(cause) => {
+                let program = command.get_program().display().to_string();
+                return (started, Some(StartError { program, cause }));
+            }
+        }
+    }
+    (started, None)
 }
 
 pub struct Job<'a> {
@@ -67,42 +92,26 @@ impl<'a> Job<'a> {
     /// If one command cannot be started the job is already over, and the error comes with it.
     pub fn start(front: &'a Front, commands: Vec<Command>) -> io::Result<(Self, Option<StartError>)> {
         let signals = Signals::new(kept_for_the_keeper())?;
-        let (group_signals, group) = (front.group_signals()?, getpgrp());
+        let group_signals = front.group_signals()?;
+        let group = getpgrp();
         prctl::set_child_subreaper(true)?;
-        let (mut running, mask) = (Vec::new(), front.inherited_mask);
-        // A command must not run on without a lease if both the front and the keeper are killed.
-        let prepare = move || Ok(prctl::set_pdeathsig(Signal::SIGKILL).and_then(|()| mask.thread_set_mask())?);
-        let mark = process::identify(std::process::id()).map(|us| (jobs::KEEPER_VARIABLE, jobs::name_of(us)));
-        let started = commands.into_iter().try_for_each(|mut command| {
-            command.envs(mark.clone());
-            // SAFETY: both calls are async-signal-safe.
-            let spawned = unsafe { command.pre_exec(prepare) }.spawn();
-            let program = command.get_program().display().to_string();
-            spawned
-                .map(|child| running.push(Pid::from_raw(child.id() as i32)))
-                .map_err(|cause| StartError { program, cause })
-        });
+        let (running, start_error) = spawn_all(commands, front.inherited_mask);
         setsid()?;
         let_go_of_input_and_output()?;
-        let failure = started.err();
-        let (status, warned) = (failure.as_ref().map(StartError::status), HashSet::new());
-        let (commands, first_to_fail, kill_at) = (running.clone(), None, None);
-        Ok((
-            Self {
-                front,
-                signals,
-                group_signals,
-                group,
-                running,
-                status,
-                commands,
-                first_to_fail,
-                kill_at,
-                warned,
-                was_interrupted: false,
-            },
-            failure,
-        ))
+        let job = Self {
+            front,
+            signals,
+            group_signals,
+            group,
+            commands: running.clone(),
+            running,
+            status: start_error.as_ref().map(StartError::status),
+            first_to_fail: None,
+            kill_at: None,
+            warned: HashSet::new(),
+            was_interrupted: false,
+        };
+        Ok((job, start_error))
     }
 
     /// Passes signals on until every command has succeeded or one has failed. Safe to cancel and call again.
@@ -170,27 +179,39 @@ impl<'a> Job<'a> {
         }
     }
 
+    /// Waits for a signal or for the time to kill, and acts on it.
     async fn attend(&mut self) {
         let kill_at = self.kill_at;
         tokio::select! {
             signal = self.signals.next() => {
                 self.was_interrupted |= is_interruption(signal);
-                for &pid in self.running.iter().filter(|_| passed_on().contains(signal)) {
-                    // Until it is reaped the pid is our child's, which may have become another user's.
-                    let _ = kill(pid, signal);
+                if passed_on().contains(signal) {
+                    for &pid in &self.running {
+                        // Until it is reaped the pid is our child's, which may have become another user's.
+                        let _ = kill(pid, signal);
+                    }
                 }
             }
             signal = self.group_signals.next() => {
                 self.was_interrupted |= is_interruption(signal);
                 // A command that has made a group of its own, as `timeout` does, has missed it.
                 let groups = self.running.iter().filter_map(|&pid| getpgid(Some(pid)).ok());
-                groups.filter(|&group| group != self.group).unique().for_each(|group| _ = killpg(group, signal));
+                for group in groups.filter(|&group| group != self.group).unique() {
+                    let _ = killpg(group, signal);
+                }
             }
             () = async { sleep_until(kill_at.unwrap_or_else(Instant::now)).await }, if kill_at.is_some() => {
                 tree::signal_descendants(Signal::SIGKILL);
                 self.kill_at = Some(Instant::now() + KILL_AGAIN_AFTER);
             }
         }
+        self.reap();
+        if self.is_terminating() && self.has_processes() {
+            self.warn();
+        }
+    }
+
+    fn reap(&mut self) {
         for (pid, status) in tree::reap(WaitOptions::UNTRACED | WaitOptions::CONTINUED) {
             let has_exited = status.stopped_signal().is_none() && !status.continued();
             if has_exited {
@@ -202,13 +223,13 @@ impl<'a> Job<'a> {
             self.front.mirror(status.stopped_signal().is_some());
             if has_exited {
                 self.running.retain(|&other| other != pid);
-                let failed = self.commands.iter().position(|&command| command == pid && !status.success());
-                self.first_to_fail = self.first_to_fail.or(failed);
-                self.status = self.status.filter(|earlier| !earlier.success()).or(Some(status));
+                if self.first_to_fail.is_none() && !status.success() {
+                    self.first_to_fail = self.commands.iter().position(|&command| command == pid);
+                }
+                if self.status.is_none_or(|earlier| earlier.success()) {
+                    self.status = Some(status);
+                }
             }
-        }
-        if self.is_terminating() && self.has_processes() {
-            self.warn();
         }
     }
 }

@@ -35,31 +35,40 @@ pub(super) fn is_interruption(signal: Signal) -> bool {
 }
 
 /// Signals that are blocked, as they arrive.
-pub(super) struct Signals(SignalFd, Readiness);
+pub(super) struct Signals {
+    source: SignalFd,
+    readiness: Readiness,
+}
 
 impl Signals {
     pub fn new(set: SigSet) -> io::Result<Self> {
-        let signals = SignalFd::with_flags(&set, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-        Readiness::of(&signals).map(|readiness| Self(signals, readiness))
+        let source = SignalFd::with_flags(&set, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+        Ok(Self { readiness: Readiness::of(&source)?, source })
     }
 
     pub async fn next(&self) -> Signal {
         loop {
-            match self.0.read_signal().ok().flatten().and_then(|it| Signal::try_from(it.ssi_signo as i32).ok()) {
-                Some(signal) => return signal,
-                None => self.1.next().await,
+            if let Ok(Some(received)) = self.source.read_signal()
+                && let Ok(signal) = Signal::try_from(received.ssi_signo as i32)
+            {
+                return signal;
             }
+            self.readiness.next().await;
         }
     }
 }
 
 /// Signals that the front's whole process group has been sent.
-pub(super) struct GroupSignals<'a>(&'a PipeReader, Readiness);
+pub(super) struct GroupSignals<'a> {
+    pipe: &'a PipeReader,
+    readiness: Readiness,
+}
 
 impl GroupSignals<'_> {
     /// `None` once the front has gone.
     fn take(&self) -> io::Result<Option<Signal>> {
-        let (mut pipe, mut number) = (self.0, [0]);
+        let mut pipe = self.pipe;
+        let mut number = [0];
         Ok(if pipe.read(&mut number)? == 0 { None } else { Some(Signal::try_from(i32::from(number[0]))?) })
     }
 
@@ -73,7 +82,7 @@ impl GroupSignals<'_> {
             match self.take() {
                 Ok(Some(signal)) => return signal,
                 Ok(None) => std::future::pending().await,
-                Err(_) => self.1.next().await,
+                Err(_) => self.readiness.next().await,
             }
         }
     }
@@ -101,7 +110,7 @@ impl Front {
 
     /// Those from now on.
     pub(super) fn group_signals(&self) -> io::Result<GroupSignals<'_>> {
-        let signals = GroupSignals(&self.group_signals, Readiness::of(&self.group_signals)?);
+        let signals = GroupSignals { pipe: &self.group_signals, readiness: Readiness::of(&self.group_signals)? };
         while signals.take().is_ok_and(|signal| signal.is_some()) {}
         Ok(signals)
     }

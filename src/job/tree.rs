@@ -55,7 +55,8 @@ pub fn children() -> Vec<Pid> {
 
 /// One that is born meanwhile may be missed. It becomes our child when its parent dies, so repeat until none is left.
 pub fn signal_descendants(signal: Signal) {
-    let (mut children_of, mut parents) = (children_by_parent(), vec![Pid::this().as_raw()]);
+    let mut children_of = children_by_parent();
+    let mut parents = vec![Pid::this().as_raw()];
     while let Some(parent) = parents.pop() {
         for child in children_of.remove(&parent).unwrap_or_default() {
             parents.push(child.pid);

@@ -64,16 +64,24 @@ impl Witness {
     /// includes every signal for the group that the front has had.
     pub fn take_received(&mut self) -> SigSet {
         let mut received = SigSet::empty();
-        let mut ask = |mut socket: &UnixStream| {
-            socket.write_all(&[CAUGHT_UP])?;
-            let mut byte = [0];
-            while socket.read_exact(&mut byte).map(|()| byte != [CAUGHT_UP])? {
-                received.add(Signal::try_from(i32::from(byte[0]))?);
-            }
-            io::Result::Ok(())
-        };
-        self.socket.take_if(|socket| ask(socket).is_err());
+        if let Some(socket) = &self.socket
+            && ask(socket, &mut received).is_err()
+        {
+            self.socket = None;
+        }
         received
+    }
+}
+
+fn ask(mut socket: &UnixStream, received: &mut SigSet) -> io::Result<()> {
+    socket.write_all(&[CAUGHT_UP])?;
+    loop {
+        let mut byte = [0];
+        socket.read_exact(&mut byte)?;
+        match byte {
+            [CAUGHT_UP] => return Ok(()),
+            [number] => received.add(Signal::try_from(i32::from(number))?),
+        }
     }
 }
 

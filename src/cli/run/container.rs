@@ -23,6 +23,8 @@ const WRAPPERS: [&str; 6] = ["sudo", "env", "timeout", "time", "nice", "nohup"];
 /// Of `run`'s long flags, the usual ones that take no value.
 const SWITCHES: [&str; 9] =
     ["--rm", "--detach", "--privileged", "--init", "--interactive", "--tty", "--read-only", "--replace", "--rootfs"];
+/// Of its short flags, likewise. They may be run together, as in `-it`.
+const SHORT_SWITCHES: &str = "ditPq";
 const CDI_KIND: &str = "tpud.local/tpu";
 const ENGINE_PATIENCE: Duration = Duration::from_secs(30);
 
@@ -42,11 +44,12 @@ pub fn place_of_run(command: &[OsString]) -> Option<usize> {
 /// The flags between `run` and the image, each with its value or else `true`.
 fn flags_of_run(command: &[OsString]) -> Vec<(String, String)> {
     let after_run = place_of_run(command).map_or(&[][..], |run| &command[run + 1..]);
-    let (mut words, mut flags) = (after_run.iter().map(|word| word.to_string_lossy().into_owned()), Vec::new());
+    let mut words = after_run.iter().map(|word| word.to_string_lossy().into_owned());
+    let mut flags = Vec::new();
     while let Some(word) = words.next().filter(|word| word.starts_with('-')) {
         if let Some((flag, value)) = word.split_once('=') {
             flags.push((flag.to_owned(), value.to_owned()));
-        } else if word[1..].chars().all(|letter| "ditPq".contains(letter)) {
+        } else if word[1..].chars().all(|letter| SHORT_SWITCHES.contains(letter)) {
             flags.extend(word[1..].chars().map(|letter| (format!("-{letter}"), "true".to_owned())));
         } else {
             let value = if SWITCHES.contains(&&*word) { Some("true".to_owned()) } else { words.next() };
@@ -106,15 +109,22 @@ impl Container {
                 flags.extend(edits.variables.iter().map(|(name, value)| format!("--env={name}={value}")));
             }
         }
-        flags.extend(edits.needs_locked_memory().then(|| "--ulimit=memlock=-1:-1".to_owned()));
+        if edits.needs_locked_memory() {
+            flags.push("--ulimit=memlock=-1:-1".to_owned());
+        }
         let mut command = command.to_vec();
-        let engine = command[..run.unwrap_or(0)].iter().filter(|word| *word != "container").cloned().collect();
-        run.inspect(|run| _ = command.splice(run + 1..run + 1, flags.into_iter().map(OsString::from)));
+        let mut engine = Vec::new();
+        if let Some(run) = run {
+            engine.extend(command[..run].iter().filter(|word| *word != "container").cloned());
+            command.splice(run + 1..run + 1, flags.into_iter().map(OsString::from));
+        }
         Ok(Some(Self { command, engine, label, is_disposable: is_on("--rm"), cdi }))
     }
 
     pub fn apply(&self, command: &mut Command) {
-        command.envs(self.cdi.iter().map(|(_, device)| ("TPUD_CDI_DEVICE", device)));
+        if let Some((_, device)) = &self.cdi {
+            command.env("TPUD_CDI_DEVICE", device);
+        }
     }
 
     /// Kills the container, if it has outlived its command.

@@ -34,11 +34,16 @@ impl Launcher {
 /// Refuses a command that would go wrong, before it waits for chips.
 pub async fn check(client: &Client, arguments: &Arguments) -> anyhow::Result<()> {
     let is_container = container::place_of_run(&arguments.command).is_some();
-    let launcher = Launcher::of(&arguments.command).filter(|_| !is_container);
-    if arguments.per_chip && (is_container || matches!(launcher, Some(Launcher::Torchrun { .. }))) {
-        bail!("--per-chip would start this command once for each chip, and it starts its own processes; leave it out");
+    let launcher = if is_container { None } else { Launcher::of(&arguments.command) };
+    if arguments.per_chip {
+        if is_container || matches!(launcher, Some(Launcher::Torchrun { .. })) {
+            bail!(
+                "--per-chip would start this command once for each chip, and it starts its own processes; leave it out"
+            );
+        }
+        return Ok(());
     }
-    let Some(launcher) = launcher.filter(|_| !arguments.per_chip) else { return Ok(()) };
+    let Some(launcher) = launcher else { return Ok(()) };
     let request = arguments.hold_request();
     let chips = if request.guest {
         let asked = v1::GetLeaseRequest { lease_id: request.lease_id, secret: request.secret, ..Default::default() };
@@ -47,7 +52,8 @@ pub async fn check(client: &Client, arguments: &Arguments) -> anyhow::Result<()>
         client.inventory().check_fit(v1::CheckFitRequest::from(&request)).await?.into_inner().chips
     };
     let topology = client.topology().get_topology(v1::GetTopologyRequest::default()).await?.into_inner();
-    if topology.flat || !(1..topology.chips_per_host() as usize).contains(&chips.len()) {
+    let is_part_of_a_host = (1..topology.chips_per_host() as usize).contains(&chips.len());
+    if topology.flat || !is_part_of_a_host {
         return Ok(());
     }
     match launcher {

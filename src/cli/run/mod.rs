@@ -91,12 +91,16 @@ struct Circumstances {
 }
 
 pub fn run(options: &Options, arguments: Arguments) -> anyhow::Result<ExitCode> {
-    let background = match arguments.detach.then(detach::start).transpose()? {
-        Some(ControlFlow::Break(code)) => return Ok(code),
-        detached => detached.and_then(ControlFlow::continue_value),
-    };
-    let rerun = arguments.requeue.then(Rerun::new).transpose()?;
-    let mut circumstances = Circumstances { background, rerun, first_lease: None };
+    let mut circumstances = Circumstances { background: None, rerun: None, first_lease: None };
+    if arguments.detach {
+        match detach::start()? {
+            ControlFlow::Break(code) => return Ok(code),
+            ControlFlow::Continue(background) => circumstances.background = Some(background),
+        }
+    }
+    if arguments.requeue {
+        circumstances.rerun = Some(Rerun::new()?);
+    }
     let status = loop {
         let status = match job::fork_keeper()? {
             Role::Ancestor(status) => status,
@@ -109,7 +113,8 @@ pub fn run(options: &Options, arguments: Arguments) -> anyhow::Result<ExitCode> 
                 break outcome.status;
             }
         };
-        circumstances.first_lease = circumstances.rerun.as_ref().map_or(Ok(None), Rerun::prepare_if_asked)?;
+        let Some(rerun) = &circumstances.rerun else { break status };
+        circumstances.first_lease = rerun.prepare_if_asked()?;
         if circumstances.first_lease.is_none() {
             break status;
         }
@@ -133,7 +138,9 @@ async fn keep(
         let news = "the daemon is away, so a process stays in the background to tell it how the job has ended";
         note_without_blocking(news.to_owned()).await;
     }
-    if let Some(rerun) = circumstances.rerun.as_ref().filter(|_| outcome.was_preempted) {
+    if outcome.was_preempted
+        && let Some(rerun) = &circumstances.rerun
+    {
         note_without_blocking("the job was preempted, and goes back into the queue".to_owned()).await;
         rerun.ask(circumstances.first_lease.map_or_else(|| id.parse(), Ok)?)?;
     }
@@ -146,20 +153,29 @@ impl Arguments {
         if self.request.name.is_none() {
             request.name = command::public_name(&self.command, Path::is_file);
         }
-        let wait = duration((!self.no_wait).then(|| self.wait.unwrap_or(FOR_EVER)));
-        let (gang, barrier) = (self.gang.clone().unwrap_or_default(), duration(self.barrier));
-        if self.gang.is_some() {
+        if let Some(gang) = &self.gang {
+            request.gang = gang.clone();
             let words: Vec<_> = self.command.iter().map(|word| word.as_encoded_bytes()).collect();
             // No argument can have a NUL in it.
             request.command_digest = Digest::of(&words.join(&0)).hex();
             request.launch = self.launch.clone().unwrap_or_default();
         }
         if let Some(lease) = &self.lease {
-            (request.lease_id, request.guest) = (lease.clone(), true);
-            let is_in_its_shell = env::var("TPUD_LEASE").ok().is_none_or(|own| own == lease.trim());
-            request.secret = env::var("TPUD_SECRET").ok().filter(|_| is_in_its_shell).unwrap_or_default();
+            request.lease_id = lease.clone();
+            request.guest = true;
+            let is_in_another_leases_shell = env::var("TPUD_LEASE").is_ok_and(|own| own != lease.trim());
+            if !is_in_another_leases_shell {
+                request.secret = env::var("TPUD_SECRET").unwrap_or_default();
+            }
         }
-        v1::HoldRequest { wait, per_chip: self.per_chip, local_job: true, supervised: true, gang, barrier, ..request }
+        v1::HoldRequest {
+            wait: if self.no_wait { None } else { duration(Some(self.wait.unwrap_or(FOR_EVER))) },
+            barrier: duration(self.barrier),
+            per_chip: self.per_chip,
+            local_job: true,
+            supervised: true,
+            ..request
+        }
     }
 
     async fn commands(&self, client: &Client, lease: &v1::Lease, secret: String) -> anyhow::Result<Prepared> {
@@ -172,8 +188,12 @@ impl Arguments {
             environment::of(lease, Some(rank))?.apply(command.args(&words[1..]));
             // It would be another lease's.
             command.env_remove("TPUD_SECRET");
-            adapter.iter().for_each(|adapter| adapter.apply(&mut command));
-            container.iter().for_each(|container| container.apply(&mut command));
+            if let Some(adapter) = &adapter {
+                adapter.apply(&mut command);
+            }
+            if let Some(container) = &container {
+                container.apply(&mut command);
+            }
             if task > 0 {
                 command.stdin(Stdio::null());
             }

@@ -62,7 +62,7 @@ impl Rank {
         release: impl Future<Output = Result<(), Status>>,
         again: v1::ReleaseRequest,
     ) -> bool {
-        let failure = Some(again.failure.as_str()).filter(|how| !how.is_empty()).map(Into::into);
+        let failure = (!again.failure.is_empty()).then(|| again.failure.as_str().into());
         self.outcome.send_replace(Some(JobReport {
             is_gone: again.job_ended,
             failure,

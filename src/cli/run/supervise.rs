@@ -8,7 +8,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use futures_util::future::{OptionFuture, maybe_done};
+use futures_util::future::maybe_done;
 use nix::sys::signal::Signal;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Code, Status};
@@ -18,7 +18,7 @@ use tpud_client::{Client, JobEnd, LeaseGuard, Update};
 use super::{Arguments, Prepared, container::Container, rank::Rank, wait::Held};
 use crate::{
     cli::{
-        output,
+        output::{self, note_without_blocking as note},
         progress::{self, Progress},
     },
     job::{Front, Job},
@@ -43,98 +43,123 @@ pub async fn run_job(held: Held, arguments: &Arguments, front: &Front) -> anyhow
     let Prepared { commands, container, _adapter } = match arguments.commands(&client, &lease, guard.secret()).await {
         Ok(prepared) => prepared,
         Err(error) => {
-            progress::let_go(guard.finish(JobEnd { is_gone: true, failure: Some("it could not start".to_owned()) }))
-                .await;
+            let end = JobEnd { is_gone: true, failure: Some("it could not start".to_owned()) };
+            progress::let_go(guard.finish(end)).await;
             return Err(error);
         }
     };
-    let rank = OptionFuture::from(arguments.gang.is_some().then(|| Rank::start(&lease, guard.secret(), beacon))).await;
-    let (job, failure) = Job::start(front, commands)?;
-    if let Some(failure) = failure {
-        output::note_without_blocking(failure.to_string()).await;
-    }
-    let mut job = Supervised {
-        job,
-        client: &client,
-        lease_id: &lease.id,
-        kill_after: arguments.kill_after.0,
-        bounds: Bounds::of(&lease),
-        is_cut_short: false,
-        preempted_until: None,
-    };
-    let (mut status, failure) = tokio::select! {
-        status = job.outcome(&mut guard, &mut progress) => (status, (!status.success()).then(|| status.to_string())),
-        () = front.died() => (ExitStatus::from_raw(Signal::SIGKILL as i32), Some("`tpud run` was killed".to_owned())),
-    };
-    let was_preempted = job.was_preempted(&guard.lease()) && front.is_alive();
-    let failure = match (&rank, failure) {
-        // However gracefully it has stopped, its work is not done.
-        (Some(_), None) if job.is_cut_short => {
-            status = ExitStatus::from_raw(1 << 8);
-            Some("it was ended with its gang".to_owned())
-        }
-        (Some(rank), Some(how)) if !job.is_cut_short => {
-            let process = job.job.first_to_fail().filter(|_| arguments.per_chip);
-            let task = process.and_then(|process| lease.ranks[process].env.get("RANK"));
-            let how = task.map(|task| format!("{how}, in its process with RANK={task}")).unwrap_or(how);
-            rank.tell_of_failure(&how).await;
-            Some(how)
-        }
-        (_, failure) => failure,
-    };
-
-    if rank.is_some() && progress.is_disconnected && !job.is_cut_short {
-        let news = "this rank has ended while out of touch, so it cannot tell whether its gang has failed meanwhile";
-        output::note_without_blocking(news.to_owned()).await;
+    let rank = if arguments.gang.is_some() { Some(Rank::start(&lease, guard.secret(), beacon).await) } else { None };
+    let (job, start_error) = Job::start(front, commands)?;
+    if let Some(error) = start_error {
+        note(error.to_string()).await;
     }
 
-    // Unless the job is gone, its chips drain until it is.
-    let exit_status = status.code().or(status.signal().map(|signal| 128 + signal));
-    let is_gone = !job.job.has_processes() && container.is_none();
-    let request = v1::ReleaseRequest {
+    let mut supervised = Supervised::new(job, &client, &lease, arguments.kill_after.0);
+    let mut exit = tokio::select! {
+        status = supervised.outcome(&mut guard, &mut progress) => Exit::with(status),
+        () = front.died() => Exit::killed(),
+    };
+    let was_preempted = supervised.was_preempted(&guard.lease()) && front.is_alive();
+    if let Some(rank) = &rank {
+        supervised.judge_as_rank(&mut exit, rank, arguments, &progress).await;
+    }
+
+    let report = v1::ReleaseRequest {
         lease_id: lease.id.clone(),
         secret: guard.secret(),
-        job_ended: is_gone,
+        // Unless the job is gone, its chips drain until it is.
+        job_ended: !supervised.job.has_processes() && container.is_none(),
         rank_only: rank.is_some(),
-        failure: failure.clone().unwrap_or_default(),
-        exit_status,
+        failure: exit.failure.clone().unwrap_or_default(),
+        exit_status: exit.shell_code(),
         guest_only: arguments.lease.is_some(),
         ..Default::default()
     };
-    if let Some(how) = failure.as_ref().filter(|_| arguments.detach) {
-        output::note_without_blocking(format!("the job has ended with {how}")).await;
+    if arguments.detach
+        && let Some(how) = &exit.failure
+    {
+        note(format!("the job has ended with {how}")).await;
     }
-    let (release, is_cut_short) =
-        (guard.finish_with_status(JobEnd { is_gone, failure }, exit_status), job.is_cut_short);
+
+    // The daemon is told while what is left of the job ends.
+    let end = JobEnd { is_gone: report.job_ended, failure: exit.failure };
+    let release = guard.finish_with_status(end, report.exit_status);
+    let is_cut_short = supervised.is_cut_short;
     let mut tell = pin!(maybe_done(async {
         match rank.filter(|_| !is_cut_short) {
-            Some(rank) => rank.report(&client, release, request.clone()).await,
+            Some(rank) => rank.report(&client, release, report.clone()).await,
             None => !progress.is_disconnected && progress::is_answered(release).await,
         }
     }));
-    tokio::select! {
-        () = async {
-            job.clear_up().await;
-            OptionFuture::from(container.as_ref().map(Container::end)).await;
-        } => {}
-        never = async { tell.as_mut().await; pending().await } => never,
-    }
+    with_background(supervised.clear_up(container.as_ref()), tell.as_mut()).await;
     let gone_at = SystemTime::now();
+    unless_interrupted(tell.as_mut(), front).await;
+
+    let was_preempted = was_preempted && (report.job_ended || !is_cancelled(&client, &lease.id).await);
+    let is_told = tell.take_output() == Some(true);
+    let untold = report_gone(&client, &report, is_told, gone_at).await;
+    Ok(Outcome { status: exit.status, was_preempted, untold })
+}
+
+/// Drives both, and returns as soon as `work` is done.
+async fn with_background(work: impl Future<Output = ()>, background: impl Future<Output = ()>) {
+    tokio::select! {
+        () = work => {}
+        never = async { background.await; pending().await } => never,
+    }
+}
+
+/// The user will not wait for a daemon that is away.
+async fn unless_interrupted(tell: impl Future<Output = ()>, front: &Front) {
     tokio::select! {
         biased;
-        () = tell.as_mut() => {}
-        // The user will not wait for a daemon that is away.
+        () = tell => {}
         _ = async { sleep(QUICK_END).await; front.interrupted().await } => {}
     }
-    let was_preempted = was_preempted && (is_gone || !is_cancelled(&client, &lease.id).await);
-    let (is_told, gone) = (tell.take_output() == Some(true), v1::ReleaseRequest { job_ended: true, ..request.clone() });
-    if is_told && !is_gone {
-        // So that the chips are free by the time that we exit, which would tell the daemon as much.
-        let _ = client.leases().release(gone.clone()).await;
+}
+
+/// Follows up the `first` report, now that nothing is left of the job. Returns what the daemon has yet to hear.
+async fn report_gone(
+    client: &Client,
+    first: &v1::ReleaseRequest,
+    is_told: bool,
+    gone_at: SystemTime,
+) -> Option<v1::ReleaseRequest> {
+    let gone = v1::ReleaseRequest { job_ended: true, ..first.clone() };
+    if !is_told && !first.rank_only {
+        return Some(v1::ReleaseRequest { job_end_time: Some(gone_at.into()), ..gone });
     }
-    let untold =
-        (!is_told && !gone.rank_only).then(|| v1::ReleaseRequest { job_end_time: Some(gone_at.into()), ..gone });
-    Ok(Outcome { status, was_preempted, untold })
+    if is_told && !first.job_ended {
+        // So that the chips are free by the time that we exit, which would tell the daemon as much.
+        let _ = client.leases().release(gone).await;
+    }
+    None
+}
+
+/// How a job's commands have ended.
+struct Exit {
+    status: ExitStatus,
+    /// In words, if it has failed.
+    failure: Option<String>,
+}
+
+impl Exit {
+    fn with(status: ExitStatus) -> Self {
+        Self { status, failure: (!status.success()).then(|| status.to_string()) }
+    }
+
+    fn killed() -> Self {
+        Self { status: ExitStatus::from_raw(Signal::SIGKILL as i32), failure: Some("`tpud run` was killed".to_owned()) }
+    }
+
+    fn ended_with_its_gang() -> Self {
+        const EXITED_WITH_1: i32 = 1 << 8;
+        Self { status: ExitStatus::from_raw(EXITED_WITH_1), failure: Some("it was ended with its gang".to_owned()) }
+    }
+
+    fn shell_code(&self) -> Option<i32> {
+        self.status.code().or(self.status.signal().map(|signal| 128 + signal))
+    }
 }
 
 /// Others count on a job that is preemptible, or has a time limit, to be gone within a notice of that.
@@ -163,7 +188,8 @@ impl Bounds {
 struct Supervised<'a> {
     job: Job<'a>,
     client: &'a Client,
-    lease_id: &'a str,
+    /// As it was granted.
+    lease: &'a v1::Lease,
     /// From TERM to KILL.
     kill_after: Duration,
     bounds: Bounds,
@@ -173,7 +199,11 @@ struct Supervised<'a> {
     preempted_until: Option<Instant>,
 }
 
-impl Supervised<'_> {
+impl<'a> Supervised<'a> {
+    fn new(job: Job<'a>, client: &'a Client, lease: &'a v1::Lease, kill_after: Duration) -> Self {
+        Self { job, client, lease, kill_after, bounds: Bounds::of(lease), is_cut_short: false, preempted_until: None }
+    }
+
     fn was_preempted(&self, lease: &v1::Lease) -> bool {
         let is_preempted = match &lease.ending {
             Some(ending) => ending.cause() == v1::EndCause::Preempted,
@@ -191,43 +221,77 @@ impl Supervised<'_> {
                 update = guard.next() => update,
             };
             match &update {
-                // The daemon ends the lease when the notice runs out. Our own deadline is for if it cannot tell us.
-                Update::Lease(lease) => match lease.notice.as_ref().and_then(|it| it.remaining?.try_into().ok()) {
-                    Some(remaining) => {
-                        let is_preemption =
-                            lease.notice.as_ref().is_some_and(|it| it.cause() == v1::EndCause::Preempted);
-                        self.preempted_until = Instant::now().checked_add(remaining).filter(|_| is_preemption);
-                        self.job.terminate(remaining);
-                    }
-                    None => self.job.reprieve(),
-                },
+                Update::Lease(lease) => self.follow_notice(lease),
                 Update::Disconnected => {}
                 Update::Ended(status) => break status.clone(),
             }
             progress.tell(&update).await;
         };
         self.is_cut_short = true;
-        let v1::Lease { ending, notice, .. } = guard.lease();
-        let (ending, notice) = (ending.unwrap_or_default(), notice.and_then(|it| it.remaining?.try_into().ok()));
-        self.job.terminate(match notice {
-            _ if is_by_force(&why) || ending.forced => Duration::ZERO,
+        let grace = self.grace_after(&guard.lease(), &why);
+        self.job.terminate(grace);
+        let news = format!("the lease is over, so the job is being ended: {}", output::describe(&why));
+        let ((), status) = tokio::join!(note(news), self.unless_forced(async |job| job.outcome().await));
+        status
+    }
+
+    /// The daemon ends the lease when a notice runs out. Our own deadline is for if it cannot tell us.
+    fn follow_notice(&mut self, lease: &v1::Lease) {
+        let Some(remaining) = notice_left(lease) else { return self.job.reprieve() };
+        let is_preemption = lease.notice.as_ref().is_some_and(|it| it.cause() == v1::EndCause::Preempted);
+        self.preempted_until = if is_preemption { Instant::now().checked_add(remaining) } else { None };
+        self.job.terminate(remaining);
+    }
+
+    /// From TERM to KILL, once the lease has ended.
+    fn grace_after(&self, ended: &v1::Lease, why: &Status) -> Duration {
+        let ending = ended.ending.clone().unwrap_or_default();
+        if is_by_force(why) || ending.forced {
+            return Duration::ZERO;
+        }
+        match notice_left(ended) {
             // A rank that a notice has ended must not cut short another that is saving its work.
             Some(remaining) if ending.exit_status.is_some() => remaining,
             _ => self.bounds.apply(self.kill_after),
-        });
-        let news = format!("the lease is over, so the job is being ended: {}", output::describe(&why));
-        tokio::join!(output::note_without_blocking(news), self.unless_forced(async |job| job.outcome().await)).1
+        }
     }
 
-    /// Returns when no process of the job is left.
-    async fn clear_up(&mut self) {
+    /// Amends `exit` with what it means for a gang, and tells the user.
+    async fn judge_as_rank(&self, exit: &mut Exit, rank: &Rank, arguments: &Arguments, progress: &Progress) {
+        if self.is_cut_short {
+            // However gracefully it has stopped, its work is not done.
+            if exit.failure.is_none() {
+                *exit = Exit::ended_with_its_gang();
+            }
+            return;
+        }
+        if let Some(how) = &mut exit.failure {
+            if arguments.per_chip
+                && let Some(process) = self.job.first_to_fail()
+                && let Some(task) = self.lease.ranks[process].env.get("RANK")
+            {
+                *how = format!("{how}, in its process with RANK={task}");
+            }
+            rank.tell_of_failure(how).await;
+        }
+        if progress.is_disconnected {
+            let news =
+                "this rank has ended while out of touch, so it cannot tell whether its gang has failed meanwhile";
+            note(news.to_owned()).await;
+        }
+    }
+
+    /// Returns when nothing of the job is left.
+    async fn clear_up(&mut self, container: Option<&Container>) {
         if !self.job.is_terminating() {
             self.job.terminate(self.bounds.apply(self.kill_after));
         }
         if timeout(QUICK_END, self.unless_forced(async |job| job.ended().await)).await.is_err() {
-            let news = "waiting for what the job has left running to end (see --kill-after)";
-            output::note_without_blocking(news.to_owned()).await;
+            note("waiting for what the job has left running to end (see --kill-after)".to_owned()).await;
             self.unless_forced(async |job| job.ended().await).await;
+        }
+        if let Some(container) = container {
+            container.end().await;
         }
     }
 
@@ -235,10 +299,14 @@ impl Supervised<'_> {
     async fn unless_forced<T>(&mut self, awaited: impl AsyncFn(&mut Job) -> T) -> T {
         tokio::select! {
             outcome = awaited(&mut self.job) => return outcome,
-            () = revoked_by_force(self.client, self.lease_id) => self.job.terminate(Duration::ZERO),
+            () = revoked_by_force(self.client, &self.lease.id) => self.job.terminate(Duration::ZERO),
         }
         awaited(&mut self.job).await
     }
+}
+
+fn notice_left(lease: &v1::Lease) -> Option<Duration> {
+    lease.notice.as_ref()?.remaining?.try_into().ok()
 }
 
 /// A job can still be cancelled while what is left of it ends.

@@ -30,8 +30,10 @@ impl TorchAdapter {
         secret: String,
     ) -> anyhow::Result<Option<Self>> {
         if arguments.per_chip {
-            let run_id = lease.env.contains_key("TPU_PROCESS_BOUNDS").then(|| format!("tpud-{}", lease.fence));
-            return run_id.map(|run_id| Self::write(Some(run_id))).transpose();
+            if !lease.env.contains_key("TPU_PROCESS_BOUNDS") {
+                return Ok(None);
+            }
+            return Self::write(Some(format!("tpud-{}", lease.fence))).map(Some);
         }
         let is_part_of_a_host = lease.chips.len() > 1 && lease.env.contains_key("TPU_MULTIPROCESS_DP");
         if !is_part_of_a_host || !may_start_python(&arguments.command) {
@@ -61,7 +63,10 @@ impl TorchAdapter {
     pub fn apply(&self, command: &mut Command) {
         let others = env::var_os("PYTHONPATH").filter(|path| !path.is_empty());
         let path = iter::once(self.folder.path().as_os_str()).chain(others.as_deref()).collect_vec().join(":".as_ref());
-        // By the second, a script knows that its processes have been started for it.
-        command.env("PYTHONPATH", path).envs(self.run_id.iter().map(|id| ("TORCHELASTIC_RUN_ID", id)));
+        command.env("PYTHONPATH", path);
+        if let Some(run_id) = &self.run_id {
+            // By this a script knows that its processes have been started for it.
+            command.env("TORCHELASTIC_RUN_ID", run_id);
+        }
     }
 }

@@ -54,21 +54,9 @@ pub async fn for_chips(
         Ok(Turn::Over(ExitStatus::from_raw(signal as i32)))
     };
     tokio::pin!(called_off);
-    let connect = async {
-        container::check(&arguments.command)?;
-        // Nobody is there to start a requeued job again.
-        let patience = if circumstances.first_lease.is_some() { Duration::MAX } else { Duration::ZERO };
-        let check = async |client: &Client| {
-            nested::check(client, &arguments.hold_request()).await?;
-            launcher::check(client, arguments).await.map(|()| client.clone())
-        };
-        let client = options.through_outages(patience, check).await?;
-        let beacon = if arguments.gang.is_some() { rank::light_beacon(&client).await } else { None };
-        anyhow::Ok((client, beacon))
-    };
     let (client, beacon) = tokio::select! {
         over = &mut called_off => return over,
-        connected = connect => connected?,
+        connected = connect(options, arguments, circumstances) => connected?,
     };
     let beacon_port = beacon.as_ref().map_or(Ok(0), Beacon::port)?.into();
 
@@ -86,16 +74,16 @@ pub async fn for_chips(
             if let Some(background) = &circumstances.background {
                 background.accepted(lease.id.parse()?, circumstances.first_lease)?;
             }
-            anyhow::Ok(if lease.state() == v1::LeaseState::Active {
-                lease
-            } else {
-                progress.until_granted(&mut guard).await?
-            })
+            if lease.state() == v1::LeaseState::Active {
+                return Ok(lease);
+            }
+            anyhow::Ok(progress.until_granted(&mut guard).await?)
         };
         let granted = tokio::select! {
             biased;
             over = &mut called_off => {
-                let _or_it_finds_out_by_itself = tokio::time::timeout(CANCEL_PATIENCE, guard.finish(never_started("interrupted"))).await;
+                // A daemon that does not hear ends the lease by itself.
+                let _ = tokio::time::timeout(CANCEL_PATIENCE, guard.finish(never_started("interrupted"))).await;
                 return over;
             }
             granted = get_chips => granted,
@@ -119,4 +107,23 @@ pub async fn for_chips(
             running = front.until_running() => running?,
         }
     }
+}
+
+/// Also refuses a command that could not work, before it joins the queue.
+async fn connect(
+    options: &Options,
+    arguments: &Arguments,
+    circumstances: &Circumstances,
+) -> anyhow::Result<(Client, Option<Beacon>)> {
+    container::check(&arguments.command)?;
+    // Nobody is there to start a requeued job again.
+    let patience = if circumstances.first_lease.is_some() { Duration::MAX } else { Duration::ZERO };
+    let check = async |client: &Client| {
+        nested::check(client, &arguments.hold_request()).await?;
+        launcher::check(client, arguments).await?;
+        Ok(client.clone())
+    };
+    let client = options.through_outages(patience, check).await?;
+    let beacon = if arguments.gang.is_some() { rank::light_beacon(&client).await } else { None };
+    Ok((client, beacon))
 }
