@@ -68,7 +68,7 @@ pub fn run(options: Options, arguments: Arguments) -> anyhow::Result<ExitCode> {
         };
         acquire(&session, arguments, stop).await
     });
-    let interrupted_by = outcome.and_then(|outcome| outcome);
+    let interrupted_by = outcome.flatten();
     if is_evaluated && !matches!(interrupted_by, Ok(None)) {
         stop_the_shell();
     }
@@ -79,10 +79,10 @@ pub fn run(options: Options, arguments: Arguments) -> anyhow::Result<ExitCode> {
 pub fn may_be_evaluated(command_line: impl Iterator<Item = OsString>) -> bool {
     let words: Vec<_> = command_line.take_while(|word| word != "--").collect();
     let has = |wanted: &str| words.iter().any(|word| word == wanted);
-    let is_for_something_else = has("--json") || has("run");
-    let (acquires, wants_variables) = (has("acquire"), has("--env"));
-    !io::stdout().is_terminal()
-        && if is_for_something_else { acquires && wants_variables } else { acquires || wants_variables }
+    // One of the two words may be the one that is misspelt, so either will do unless the line points elsewhere.
+    let seems_meant_for_eval =
+        if has("--json") || has("run") { has("acquire") && has("--env") } else { has("acquire") || has("--env") };
+    seems_meant_for_eval && !io::stdout().is_terminal()
 }
 
 /// `eval` of nothing succeeds, and the script would go on to open every chip.
@@ -95,7 +95,7 @@ struct StopSignals(Vec<(Signal, unix::Signal)>);
 
 impl StopSignals {
     fn new() -> io::Result<Self> {
-        let hang_up = Some(Signal::SIGHUP).filter(|&signal| !process::ignores(signal));
+        let hang_up = (!process::ignores(Signal::SIGHUP)).then_some(Signal::SIGHUP);
         let signals = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGQUIT].into_iter().chain(hang_up);
         let listen = |signal| Ok((signal, unix::signal(unix::SignalKind::from_raw(signal as i32))?));
         signals.map(listen).collect::<io::Result<_>>().map(Self)
@@ -185,7 +185,8 @@ fn describe(reply: &v1::AcquireResponse) -> String {
 }
 
 async fn hold(session: &Session, request: v1::HoldRequest, mut stop: StopSignals) -> anyhow::Result<()> {
-    let (mut guard, mut progress) = (session.client.hold(request), Progress::new(session.client.clone()));
+    let mut guard = session.client.hold(request);
+    let mut progress = Progress::new(session.client.clone());
     let follow = async {
         let lease = progress.until_granted(&mut guard).await?;
         _ = session.print(&v1::AcquireResponse { secret: guard.secret(), lease: Some(lease) }, describe)?;

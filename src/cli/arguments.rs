@@ -50,16 +50,15 @@ impl FromStr for Moment {
     type Err = String;
 
     fn from_str(written: &str) -> Result<Self, String> {
-        let ago =
-            |span| SystemTime::now().checked_sub(span).unwrap_or(SystemTime::UNIX_EPOCH).max(SystemTime::UNIX_EPOCH);
+        if let Ok(span) = text::parse_span(written) {
+            let ago = SystemTime::now().checked_sub(span).unwrap_or(SystemTime::UNIX_EPOCH);
+            return Ok(Self(ago.max(SystemTime::UNIX_EPOCH)));
+        }
+        // The seconds, or the whole time of day, may have been left out.
         let upper = written.trim().to_uppercase();
-        let mut completions = ["", ":00", " 00:00:00"].into_iter();
-        let date = || completions.find_map(|rest| humantime::parse_rfc3339_weak(&format!("{upper}{rest}")).ok());
-        text::parse_span(written)
-            .ok()
-            .map(ago)
-            .or_else(date)
-            .map(Self)
+        let completed = ["", ":00", " 00:00:00"].map(|rest| format!("{upper}{rest}"));
+        let date = completed.iter().find_map(|date| humantime::parse_rfc3339_weak(date).ok());
+        date.map(Self)
             .ok_or_else(|| format!("{} is neither a span like 7d nor a date like 2027-01-04", text::quoted(written)))
     }
 }
@@ -141,17 +140,15 @@ pub struct Request {
 impl From<Request> for v1::AcquireRequest {
     fn from(request: Request) -> Self {
         let v1::CheckFitRequest { chips, shape, chip_ids, ordinals, host_id } = request.demand.into();
-        let (name, labels, preemptible) =
-            (request.name.unwrap_or_default(), label_map(request.label), request.preemptible);
         Self {
             chips,
             shape,
             chip_ids,
             ordinals,
             host_id,
-            name,
-            labels,
-            preemptible,
+            name: request.name.unwrap_or_default(),
+            labels: label_map(request.label),
+            preemptible: request.preemptible,
             time_limit: duration(request.time),
             priority: request.priority,
             ..Self::default()

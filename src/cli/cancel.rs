@@ -73,12 +73,10 @@ pub async fn run(session: &Session, Arguments { ids, name, label, owner }: Argum
             Some(&lease) => Some(lease),
             None => successor(session, &leases, id).await?,
         };
-        targets.push(
-            current.map_or(Target { job: id, lease: id, is_waiting: false }, |lease| Target {
-                job: id,
-                ..Target::of(lease)
-            }),
-        );
+        targets.push(match current {
+            Some(lease) => Target { job: id, ..Target::of(lease) },
+            None => Target { job: id, lease: id, is_waiting: false },
+        });
     }
     if ids.is_empty() {
         ensure!(!leases.is_empty(), "no job that is running or waiting matches that");
@@ -86,7 +84,8 @@ pub async fn run(session: &Session, Arguments { ids, name, label, owner }: Argum
     }
     // Waiters go first, or they would start on the chips of the rest.
     let waiting = targets.extract_if(.., |target| target.is_waiting).collect_vec();
-    let (mut cancelled, mut code) = (Vec::new(), ExitCode::SUCCESS);
+    let mut cancelled = Vec::new();
+    let mut code = ExitCode::SUCCESS;
     for batch in [waiting, targets] {
         let cancel = async |Target { job, lease, .. }| {
             let request = v1::ReleaseRequest { lease_id: lease.to_owned(), cancel: true, ..Default::default() };
@@ -117,9 +116,8 @@ fn may_run_again(lease: &v1::Lease) -> bool {
 /// "7", "7,9" or "43-72", with any spaces.
 fn parse_ids(words: &[String]) -> anyhow::Result<Vec<String>> {
     let mut ids = Vec::new();
-    for part in
-        words.iter().flat_map(|list| list.split(|c: char| c == ',' || c.is_whitespace())).filter(|it| !it.is_empty())
-    {
+    let parts = words.iter().flat_map(|list| list.split(|c: char| c == ',' || c.is_whitespace()));
+    for part in parts.filter(|part| !part.is_empty()) {
         let (first, last) = part.split_once('-').unwrap_or((part, part));
         match first.parse::<u64>().ok().zip(last.parse::<u64>().ok()) {
             Some((first, last)) if first <= last && last - first < LONGEST_RANGE => ids.extend(first..=last),

@@ -46,7 +46,8 @@ pub fn run(Arguments { folder, host, user, replace, etcd }: Arguments) -> anyhow
 }
 
 fn for_etcd([for_members, for_daemons]: &[PathBuf; 2]) -> String {
-    let (server, client) = (for_members.display(), for_daemons.display());
+    let server = for_members.display();
+    let client = for_daemons.display();
     let flags = |of: &str| {
         format!(
             "  --{of}client-cert-auth --{of}trusted-ca-file {server}/ca.pem --{of}cert-file {server}/server.pem --{of}key-file {server}/server.key"

@@ -35,7 +35,8 @@ pub fn of(lease: &v1::Lease, rank: Option<&v1::Rank>) -> anyhow::Result<Changes>
 
 /// libtpu's usual one belongs to whoever ran first.
 fn log_folder() -> String {
-    let (uid, folder) = (geteuid().as_raw(), format!("/tmp/tpu_logs_{}", geteuid()));
+    let uid = geteuid().as_raw();
+    let folder = format!("/tmp/tpu_logs_{uid}");
     // It may be there already, and then may be anyone's.
     let _ = fs::DirBuilder::new().mode(0o700).create(&folder);
     let is_ours = fs::symlink_metadata(&folder).is_ok_and(|it| it.is_dir() && it.uid() == uid);

@@ -47,8 +47,9 @@ async fn for_run(
     }
     let local =
         client.inventory().check_fit(v1::CheckFitRequest { host_id: here.host_id, ..request }).await?.into_inner();
-    Ok(Some(match local.fits() {
-        true => format!("{uses}, where it fits on {}.", render::place(&local.chips)),
-        false => format!("{uses}, where it does not fit now."),
+    Ok(Some(if local.fits() {
+        format!("{uses}, where it fits on {}.", render::place(&local.chips))
+    } else {
+        format!("{uses}, where it does not fit now.")
     }))
 }

@@ -53,7 +53,10 @@ pub async fn run(session: &Session, arguments: Arguments) -> anyhow::Result<Exit
     };
     let most = arguments.limit as usize;
     let mut leases = session.client.history(request.clone(), most).await?;
-    if let Some(first) = leases.first().filter(|it| arguments.id.is_some() && it.preemptible) {
+    if arguments.id.is_some()
+        && let Some(first) = leases.first()
+        && first.preemptible
+    {
         let labels = [(JOB_LABEL.to_owned(), first.id.clone())].into();
         let requeued = v1::ListHistoryRequest {
             lease_id: String::new(),

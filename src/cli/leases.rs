@@ -28,18 +28,11 @@ pub async fn run(session: &Session, Arguments { lease, owner, label }: Arguments
     if let Some(lease_id) = lease {
         let mut reply =
             session.client.leases().get_lease(v1::GetLeaseRequest { lease_id, ..Default::default() }).await?;
-        reply.get_mut().lease.iter_mut().for_each(tpud_api::variables::keep_only_device_variables);
+        if let Some(lease) = &mut reply.get_mut().lease {
+            tpud_api::variables::keep_only_device_variables(lease);
+        }
         return session.print(reply.get_ref(), |reply| {
-            let pairs = reply.lease.iter().flat_map(|lease| [("label", &lease.labels), ("env", &lease.env)]);
-            let lines =
-                pairs.flat_map(|(kind, map)| map.iter().map(move |(key, value)| format!("{kind} {key}={value}")));
-            let members = reply.lease.iter().flat_map(|lease| &lease.members).map(|member| {
-                let rank = member.rank.map(|rank| format!("rank {rank}, ")).unwrap_or_default();
-                format!("{}: {rank}{}", member.host_name, render::constant(member.state().as_str_name(), "RANK_STATE_"))
-            });
-            let lines = members.chain(lines);
-            render::leases(reply.lease.as_slice())
-                + &lines.map(|line| text::printable(&line) + "\n").collect::<String>()
+            render::leases(reply.lease.as_slice()) + &reply.lease.as_ref().map(details).unwrap_or_default()
         });
     }
     let request =
@@ -49,4 +42,15 @@ pub async fn run(session: &Session, Arguments { lease, owner, label }: Arguments
         &reply,
         |reply| if reply.leases.is_empty() { "No leases.".to_owned() } else { render::leases(&reply.leases) },
     )
+}
+
+/// A line for each member of its gang, each label and each variable.
+fn details(lease: &v1::Lease) -> String {
+    let members = lease.members.iter().map(|member| {
+        let rank = member.rank.map(|rank| format!("rank {rank}, ")).unwrap_or_default();
+        format!("{}: {rank}{}", member.host_name, render::constant(member.state().as_str_name(), "RANK_STATE_"))
+    });
+    let labels = lease.labels.iter().map(|(key, value)| format!("label {key}={value}"));
+    let variables = lease.env.iter().map(|(name, value)| format!("env {name}={value}"));
+    members.chain(labels).chain(variables).map(|line| text::printable(&line) + "\n").collect()
 }

@@ -35,7 +35,8 @@ pub async fn note_without_blocking(message: String) {
     const PATIENCE: Duration = Duration::from_millis(200);
     static WRITER: Worker = Worker::new("tpud-notes");
     if let Ok(written) = WRITER.run(move || note(&message)) {
-        let _or_later = tokio::time::timeout(PATIENCE, written).await;
+        // If this times out, the note is written once the pipe has room.
+        let _ = tokio::time::timeout(PATIENCE, written).await;
     }
 }
 

@@ -21,8 +21,11 @@ pub async fn run(session: &Session, Arguments { wait }: Arguments) -> anyhow::Re
     let request = v1::ProbeRequest { wait: duration(wait.map(|span| span.unwrap_or(FOR_EVER))) };
     let mut topology = session.client.topology();
     let reply = session.client.unless_silent(Duration::ZERO, topology.probe(request)).await?;
-    session.print(reply.get_ref(), |reply| match reply.changed() {
-        true => "Measured a new topology; `tpud topology` shows it.".to_owned(),
-        false => "Measured the same topology as before.".to_owned(),
+    session.print(reply.get_ref(), |reply| {
+        if reply.changed() {
+            "Measured a new topology; `tpud topology` shows it.".to_owned()
+        } else {
+            "Measured the same topology as before.".to_owned()
+        }
     })
 }

@@ -101,18 +101,28 @@ impl Progress {
             note("re-attached".to_owned()).await;
         }
         self.tell_of_wait(lease).await;
+        self.tell_of_stray_chips(lease).await;
+        self.tell_of_notice(lease).await;
+    }
+
+    async fn tell_of_stray_chips(&mut self, lease: &v1::Lease) {
         let told = std::mem::replace(&mut self.stray_chips, lease.stray_chips.clone());
         if lease.stray_chips.iter().any(|chip| !told.contains(chip)) {
             let (stray, own) = (render::place(&lease.stray_chips), render::place(&lease.chips));
             let advice = "something in it overrides TPU_VISIBLE_CHIPS, and may break another user's job";
             note(format!("this job has opened {stray}, outside its lease of {own}; {advice}")).await;
         }
+    }
+
+    async fn tell_of_notice(&mut self, lease: &v1::Lease) {
         // Of a notice that has a deadline, only the cause is news.
         let gist =
             |it: &v1::Notice| (it.cause(), if it.remaining.is_none() { it.message.clone() } else { String::new() });
         let earlier = std::mem::replace(&mut self.notice, lease.notice.as_ref().map(gist));
+        if earlier == self.notice {
+            return;
+        }
         match (&lease.notice, earlier) {
-            (_, earlier) if earlier == self.notice => {}
             (Some(notice), _) => note(render::notice(notice)).await,
             (None, Some((v1::EndCause::HostLost, _))) => {
                 note("every rank that runs can be heard again".to_owned()).await
@@ -157,6 +167,9 @@ impl Progress {
 
 /// ". Ahead: alice (37 jobs), bob (train.py, 2 chips) and 5 more".
 fn by_owner(title: &str, leases: &[&v1::Lease], unlisted: usize) -> String {
+    if leases.is_empty() {
+        return String::new();
+    }
     let owners = leases.iter().map(|lease| &lease.owner).unique().take(MOST_NAMED);
     let groups = owners.map(|owner| leases.iter().filter(|lease| lease.owner == *owner).collect_vec()).collect_vec();
     let describe = |group: &Vec<&&v1::Lease>| match group[..] {
@@ -166,7 +179,6 @@ fn by_owner(title: &str, leases: &[&v1::Lease], unlisted: usize) -> String {
     };
     let named = groups.iter().map(describe).join(", ");
     match leases.len() + unlisted - groups.iter().map(Vec::len).sum::<usize>() {
-        _ if groups.is_empty() => String::new(),
         0 => format!(". {title}: {named}"),
         more => format!(". {title}: {named} and {more} more"),
     }

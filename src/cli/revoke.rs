@@ -24,7 +24,8 @@ pub struct Arguments {
 }
 
 pub async fn run(session: &Session, Arguments { lease, reason, grace, force }: Arguments) -> anyhow::Result<ExitCode> {
-    let (id, reason) = (text::printable(lease.trim()), reason.unwrap_or_default());
+    let id = text::printable(lease.trim());
+    let reason = reason.unwrap_or_default();
     // A daemon that does not know of force then ends the lease at once all the same.
     let grace = if force { Some(Span(Duration::ZERO)) } else { grace };
     let request = v1::RevokeRequest { lease_id: lease, reason, grace: duration(grace), force };

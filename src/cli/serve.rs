@@ -27,7 +27,9 @@ pub fn run(config: Config) -> anyhow::Result<ExitCode> {
     let code = if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
     runtime.block_on(blocking::within(EXIT_PATIENCE, || {
         drop(log);
-        outcome.err().inspect(|error| _ = output::report(error));
+        if let Err(error) = outcome {
+            output::note(&output::explain(&error));
+        }
     }));
     // Threads that are stuck must not hold up the exit.
     runtime.shutdown_background();
@@ -59,16 +61,17 @@ fn announce(platform: &Platform, addresses: &Addresses) {
     let topology = &platform.topology;
     let what = topology.accelerator_type().unwrap_or_else(|| platform.name.clone());
     let what = if platform.is_simulated() { format!("a simulated {what}") } else { what };
-    let is_findable = tpud_api::is_default_socket(socket);
     let mut lines = vec![format!(
         "tpud is leasing {} of {what}. In another terminal, try:",
         text::count(platform.reach().len(), "chip")
     )];
-    lines.extend((!is_findable).then(|| format!("  export TPUD_ADDRESS=unix:{}", socket.display())));
+    if !tpud_api::is_default_socket(socket) {
+        lines.push(format!("  export TPUD_ADDRESS=unix:{}", socket.display()));
+    }
     lines.extend(["topology", "run --chips 1 -- env", "top"].map(|command| format!("  tpud {command}")));
-    lines.extend(
-        tcp.filter(|_| !tls).map(|tcp| format!("  grpcurl -plaintext {tcp} tpud.v1.TopologyService/GetTopology")),
-    );
+    if !tls && let Some(tcp) = tcp {
+        lines.push(format!("  grpcurl -plaintext {tcp} tpud.v1.TopologyService/GetTopology"));
+    }
     // Nobody may be reading.
     tokio::task::spawn_blocking(move || output::print(&lines.join("\n")));
 }

@@ -38,18 +38,10 @@ impl Options {
         block_on(async { command(&self.connect().await?).await })?
     }
 
-    /// One for each address. Several TCP addresses may be given as one list, and a socket's path may have anything in it.
+    /// One for each address.
     pub fn each_daemon(&self) -> Vec<Self> {
-        let is_list = |written: &str| {
-            written.split(',').skip(1).any(|part| part.trim().starts_with("unix:") || part.trim().starts_with('/'))
-                || !(written.starts_with("unix:") || written.starts_with(['/', '.', '@']))
-        };
-        let lists = self.address.iter().flat_map(|written| match is_list(written) {
-            true => written.split(',').map(str::trim).filter(|part| !part.is_empty()).collect(),
-            false => vec![written.as_str()],
-        });
-        let each =
-            lists.unique().map(|address| Self { address: vec![address.to_owned()], ..self.clone() }).collect_vec();
+        let addresses = self.address.iter().flat_map(|written| split_addresses(written)).unique();
+        let each = addresses.map(|address| Self { address: vec![address.to_owned()], ..self.clone() }).collect_vec();
         if each.is_empty() { vec![self.clone()] } else { each }
     }
 
@@ -85,6 +77,17 @@ impl Options {
         let client = Client::find(address.map_err(anyhow::Error::msg)?, identity.transpose()?).await?;
         Ok(Session { client, json: self.json })
     }
+}
+
+/// Commas separate addresses. But a socket's path may have one in it, so it is split only if another socket follows.
+fn split_addresses(written: &str) -> Vec<&str> {
+    let parts = || written.split(',').map(str::trim);
+    let starts_with_socket = written.starts_with("unix:") || written.starts_with(['/', '.', '@']);
+    let has_later_socket = parts().skip(1).any(|part| part.starts_with("unix:") || part.starts_with('/'));
+    if starts_with_socket && !has_later_socket {
+        return vec![written];
+    }
+    parts().filter(|part| !part.is_empty()).collect()
 }
 
 pub fn is_outage(error: &anyhow::Error) -> bool {

@@ -48,7 +48,9 @@ pub async fn run(options: Options) -> anyhow::Result<ExitCode> {
     if let [only] = &mut panels[..] {
         only.picture = news.select_next_some().await.1?;
     }
-    let (_screen, mut keys, mut terminate) = (Screen::enter()?, EventStream::new(), signal(SignalKind::terminate())?);
+    let _screen = Screen::enter()?;
+    let mut keys = EventStream::new();
+    let mut terminate = signal(SignalKind::terminate())?;
     let mut scrolled = 0usize;
     loop {
         let page = match &panels[..] {
@@ -62,7 +64,10 @@ pub async fn run(options: Options) -> anyhow::Result<ExitCode> {
         };
         let event = tokio::select! {
             (place, news) = news.select_next_some() => {
-                panels[place].trouble = news.map(|picture| panels[place].picture = picture).err();
+                match news {
+                    Ok(picture) => panels[place] = Panel { picture, trouble: None },
+                    Err(error) => panels[place].trouble = Some(error),
+                }
                 continue;
             }
             _ = terminate.recv() => return Ok(ExitCode::SUCCESS),
@@ -110,7 +115,8 @@ impl View {
         let overview =
             Overview::new(client.topology().get_topology(v1::GetTopologyRequest::default()).await?.get_ref());
         let mut view = Self { client, overview, inventory: Default::default(), leases: Vec::new() };
-        Ok(view.poll().await.map(|()| view)?)
+        view.poll().await?;
+        Ok(view)
     }
 
     async fn poll(&mut self) -> Result<(), Status> {
@@ -150,9 +156,10 @@ fn draw(text: &str, scrolled: &mut usize, trouble: Option<&anyhow::Error>) -> io
     let lines = text.lines().skip(*scrolled).chain(std::iter::repeat("")).take(page).chain([footer.as_str()]);
     for (line, row) in lines.zip(0..) {
         queue!(frame, cursor::MoveTo(0, row), Clear(ClearType::CurrentLine))?;
-        match has_colour {
-            true => write!(frame, "{line}")?,
-            false => write!(frame, "{}", anstream::adapter::strip_str(line))?,
+        if has_colour {
+            write!(frame, "{line}")?;
+        } else {
+            write!(frame, "{}", anstream::adapter::strip_str(line))?;
         }
     }
     io::stdout().write_all(&frame)?;

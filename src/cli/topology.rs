@@ -66,19 +66,23 @@ pub async fn run(
     session.print(client.get_topology(v1::GetTopologyRequest { platform, core_type }).await?.get_ref(), describe)
 }
 
+fn wrapping_axes(topology: &v1::GetTopologyResponse) -> String {
+    let Some(wraps) = topology.wraparound else { return "not known".to_owned() };
+    let axes = [("x", wraps.x()), ("y", wraps.y()), ("z", wraps.z())];
+    let wrapping: Vec<_> = axes.into_iter().filter(|&(_, wraps)| wraps).map(|(axis, _)| axis).collect();
+    if wrapping.is_empty() { "none".to_owned() } else { wrapping.join(", ") }
+}
+
 fn describe(topology: &v1::GetTopologyResponse) -> String {
     let mut lines = vec![render::headline(topology)];
     if topology.flat {
         lines.push("This platform has no coordinates: its devices are shown as a row.".to_owned());
     } else {
-        let wraps = topology.wraparound.map(|it| [("x", it.x()), ("y", it.y()), ("z", it.z())]);
-        let wraps = wraps
-            .map(|axes| axes.iter().filter(|(_, wraps)| *wraps).map(|(axis, _)| *axis).collect::<Vec<_>>().join(", "));
         lines.push(format!(
             "{} a host, {} a chip. Wraparound: {}. This is host {}.",
             text::count(topology.chips_per_host() as usize, "chip"),
             text::count(topology.devices_per_chip() as usize, "device"),
-            wraps.as_deref().map_or("not known", |axes| if axes.is_empty() { "none" } else { axes }),
+            wrapping_axes(topology),
             topology.local_host_id(),
         ));
     }

@@ -38,7 +38,8 @@ pub async fn run(options: Options, Arguments { since, until }: Arguments) -> any
             Err(error) => down.push((daemon.label(), output::explain(&error))),
         }
     }
-    let (code, total) = (if replies.is_empty() { ExitCode::FAILURE } else { ExitCode::SUCCESS }, sum(replies));
+    let code = if replies.is_empty() { ExitCode::FAILURE } else { ExitCode::SUCCESS };
+    let total = sum(replies);
     let text = if options.json {
         let mut reply = serde_json::to_value(output::as_json(&total)?)?;
         if !down.is_empty() {
@@ -59,9 +60,8 @@ pub async fn run(options: Options, Arguments { since, until }: Arguments) -> any
 fn sum(replies: Vec<v1::GetUsageResponse>) -> v1::GetUsageResponse {
     let complete_since = replies.iter().filter_map(|reply| reply.complete_since).max_by_key(|time| time.seconds);
     let mut totals = BTreeMap::<String, Owner>::new();
-    for Owner { owner, chip_seconds, leases } in
-        replies.into_iter().unique_by(|reply| reply.source).flat_map(|reply| reply.owners)
-    {
+    let distinct = replies.into_iter().unique_by(|reply| reply.source);
+    for Owner { owner, chip_seconds, leases } in distinct.flat_map(|reply| reply.owners) {
         let total = totals.entry(owner.clone()).or_insert(Owner { owner, ..Owner::default() });
         total.chip_seconds += chip_seconds;
         total.leases += leases;
@@ -78,12 +78,8 @@ fn describe(usage: &v1::GetUsageResponse) -> String {
     let rows = usage.owners.iter().map(|Owner { owner, chip_seconds, leases }| {
         let hours = chip_seconds / Duration::from_hours(1).as_secs_f64();
         let share = if all > 0.0 { 100.0 * chip_seconds / all } else { 0.0 };
-        [
-            owner.clone(),
-            format!("{hours:.0$}", if hours < 1.0 { 4 } else { 1 }),
-            format!("{share:.0}%"),
-            leases.to_string(),
-        ]
+        let decimals = if hours < 1.0 { 4 } else { 1 };
+        [owner.clone(), format!("{hours:.decimals$}"), format!("{share:.0}%"), leases.to_string()]
     });
     let cut =
         usage.complete_since.and_then(|time| SystemTime::try_from(time).ok()).map(humantime::format_rfc3339_seconds);

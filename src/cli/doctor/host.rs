@@ -92,21 +92,33 @@ pub(super) fn nodes(report: &mut Report, board: &Board, sysroot: &Path) -> Vec<V
     };
     let nodes = (0..expected).map(&mut of_chip).collect_vec();
 
-    let container = (board.driver() == Driver::Vfio).then(|| sysroot.join("dev/vfio/vfio"));
-    let paths = nodes.iter().flatten().map(|node| node.path.clone()).chain(container);
-    let refused =
-        paths.filter_map(|path| Some((access(&path, Access::READ_OK | Access::WRITE_OK).err()?.kind(), path)));
-    let (missing, forbidden): (Vec<_>, Vec<_>) = refused.partition(|(kind, _)| *kind == io::ErrorKind::NotFound);
-    let list = |paths: &[(_, PathBuf)]| paths.iter().map(|(_, path)| path.display()).join(" ");
+    let vfio_container = (board.driver() == Driver::Vfio).then(|| sysroot.join("dev/vfio/vfio"));
+    let (mut missing, mut forbidden) = (Vec::new(), Vec::new());
+    for path in nodes.iter().flatten().map(|node| node.path.clone()).chain(vfio_container) {
+        match access(&path, Access::READ_OK | Access::WRITE_OK) {
+            Ok(()) => {}
+            Err(error) if error.kind() == io::ErrorKind::NotFound => missing.push(path),
+            Err(_) => forbidden.push(path),
+        }
+    }
     if !missing.is_empty() {
         let remedy = "see `dmesg` for the kernel driver; in a container, pass these devices in";
         report.add(Verdict::Problem, "nodes", format!("missing: {}", list(&missing)), remedy);
     } else if report.0.len() == before {
         report.ok("nodes", "every chip has its device node");
     }
-    let (guarded, forbidden): (Vec<_>, Vec<_>) =
-        forbidden.into_iter().partition(|(_, path)| host::guard::is_guarded(path));
-    match list(&forbidden).as_str() {
+    permissions(report, forbidden);
+    nodes
+}
+
+fn list(paths: &[PathBuf]) -> String {
+    paths.iter().map(|path| path.display()).join(" ")
+}
+
+/// `forbidden` are the nodes that this user may not open.
+fn permissions(report: &mut Report, forbidden: Vec<PathBuf>) {
+    let (guarded, unguarded): (Vec<_>, Vec<_>) = forbidden.into_iter().partition(|path| host::guard::is_guarded(path));
+    match list(&unguarded).as_str() {
         "" if !guarded.is_empty() => report.add(
             Verdict::Note,
             "permissions",
@@ -121,7 +133,6 @@ pub(super) fn nodes(report: &mut Report, board: &Board, sysroot: &Path) -> Vec<V
             format!("join the group that owns them, or: sudo chmod a+rw {paths}"),
         ),
     }
-    nodes
 }
 
 pub(super) fn lock_file(report: &mut Report, sysroot: &Path) {
@@ -131,7 +142,8 @@ pub(super) fn lock_file(report: &mut Report, sysroot: &Path) {
     let is_on_it = |lock: &procfs::Lock| {
         (lock.inode, lock.devmaj, lock.devmin) == (file.ino(), major(file.dev()), minor(file.dev()))
     };
-    let (path, owner) = (path.display(), host::users::look_up(file.uid()));
+    let path = path.display();
+    let owner = host::users::look_up(file.uid());
     match procfs::locks().unwrap_or_default().into_iter().find(is_on_it) {
         Some(lock) => report.add(
             Verdict::Note,
@@ -151,11 +163,11 @@ pub(super) fn lock_file(report: &mut Report, sysroot: &Path) {
 /// For when there is no daemon to ask.
 pub(super) fn holders(report: &mut Report, nodes: &[Vec<Node>]) {
     let census = host::holders::census(nodes, host::holders::Depth::Thorough, &mut Default::default());
-    for (index, holder) in
-        census.holders.iter().enumerate().flat_map(|(index, all)| all.iter().map(move |it| (index, it)))
-    {
-        let found = format!("chip {index}: {}", overview::holder(&inventory::holder(holder), ""));
-        report.add(Verdict::Problem, "holders", found, "wait for it, or ask its owner to end it");
+    for (index, holders) in census.holders.iter().enumerate() {
+        for holder in holders {
+            let found = format!("chip {index}: {}", overview::holder(&inventory::holder(holder), ""));
+            report.add(Verdict::Problem, "holders", found, "wait for it, or ask its owner to end it");
+        }
     }
     match census.blind_spot {
         Some(cause) => report.add(Verdict::Note, "holders", format!("unverified: {cause}"), "sudo tpud doctor"),

@@ -16,7 +16,7 @@ use tpud_core::text;
 use super::{Report, Verdict};
 use crate::{
     backend::{self, LibrarySource},
-    cli::{environment, output, render, session::Options},
+    cli::{environment, output::explain, render, session::Options},
     driver::{self, HEADER_BYTES},
     platform::search,
     wire::driver::call::Kind,
@@ -28,12 +28,8 @@ const WAIT: Duration = Duration::from_secs(10);
 
 pub(super) async fn run(report: &mut Report, options: &Options, given: &[PathBuf]) {
     if let Err(error) = try_each_size(report, options, given).await {
-        report.add(Verdict::Problem, "selftest", describe(&error), "mend that, and try again");
+        report.add(Verdict::Problem, "selftest", explain(&error), "mend that, and try again");
     }
-}
-
-fn describe(error: &anyhow::Error) -> String {
-    error.downcast_ref().map_or_else(|| format!("{error:#}"), output::describe)
 }
 
 async fn try_each_size(report: &mut Report, options: &Options, given: &[PathBuf]) -> anyhow::Result<()> {
@@ -43,7 +39,8 @@ async fn try_each_size(report: &mut Report, options: &Options, given: &[PathBuf]
     let platform = platforms.into_iter().find(|platform| platform.leased).context("the daemon leases no platform")?;
     ensure!(!platform.simulated(), "the simulator cannot run programs");
     let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-    let (version, library) = (env!("CARGO_PKG_VERSION"), platform.version.lines().join("; "));
+    let version = env!("CARGO_PKG_VERSION");
+    let library = platform.version.lines().join("; ");
     report.ok("versions", format!("tpud {version} on Linux {}; {} {library}", kernel.trim(), platform.library));
 
     // Never the daemon's word for it, since any user can start a daemon.
@@ -61,12 +58,18 @@ async fn try_each_size(report: &mut Report, options: &Options, given: &[PathBuf]
             devices: (chips * per_chip) as usize,
             is_flat: topology.flat,
         };
-        let (wait, name) = (Some(tpud_api::duration(WAIT)), "tpud doctor --selftest".to_owned());
-        let request =
-            v1::HoldRequest { chips: Some(chips), hosted, on_this_host: true, wait, name, ..Default::default() };
-        let (mut guard, started) = (client.hold(request), Instant::now());
+        let mut guard = client.hold(v1::HoldRequest {
+            chips: Some(chips),
+            hosted,
+            on_this_host: true,
+            wait: Some(tpud_api::duration(WAIT)),
+            name: "tpud doctor --selftest".to_owned(),
+            ..Default::default()
+        });
+        let started = Instant::now();
         let outcome = tokio::time::timeout(PATIENCE, trial.run(&mut guard)).await;
-        let (lease, took) = (guard.lease(), text::span(started.elapsed()));
+        let lease = guard.lease();
+        let took = text::span(started.elapsed());
         // What matters has been found out, and the daemon ends the lease in any case.
         let _ = guard.finish(JobEnd::default()).await;
 
@@ -79,7 +82,7 @@ async fn try_each_size(report: &mut Report, options: &Options, given: &[PathBuf]
                 let variables =
                     lease.env.iter().filter(|_| !hosted).map(|(name, value)| format!("; {name}={value}")).join("");
                 let remedy = "unless the chips are busy, or the daemon has no `library`, paste this report into a bug";
-                report.add(Verdict::Problem, "selftest", format!("{what}: {}{variables}", describe(&error)), remedy);
+                report.add(Verdict::Problem, "selftest", format!("{what}: {}{variables}", explain(&error)), remedy);
             }
         }
     }
@@ -98,9 +101,10 @@ struct Trial<'a> {
 impl Trial<'_> {
     async fn run(&self, guard: &mut LeaseGuard) -> anyhow::Result<()> {
         let lease = guard.granted().await?;
-        let (devices, results) = match self.hosted {
-            true => (self.devices, self.through_the_daemon(&lease, guard.secret()).await?),
-            false => self.directly(&lease).await?,
+        let (devices, results) = if self.hosted {
+            (self.devices, self.through_the_daemon(&lease, guard.secret()).await?)
+        } else {
+            self.directly(&lease).await?
         };
         ensure!(devices == self.devices || self.is_flat, "the library shows {devices} devices, not {}", self.devices);
         let sum = Bytes::copy_from_slice(&((devices * (devices + 1) / 2) as f32).to_le_bytes());
@@ -110,7 +114,8 @@ impl Trial<'_> {
     }
 
     async fn through_the_daemon(&self, lease: &v1::Lease, secret: String) -> anyhow::Result<Vec<v1::Buffer>> {
-        let (mut contexts, lease_id) = (self.client.contexts(), lease.id.clone());
+        let mut contexts = self.client.contexts();
+        let lease_id = lease.id.clone();
         let request =
             v1::CompileRequest { lease_id: lease_id.clone(), secret: secret.clone(), ..summing(self.devices) };
         let executable = contexts.compile(request).await?.into_inner().executable;

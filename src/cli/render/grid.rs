@@ -34,7 +34,9 @@ impl Chips {
         let host_shape = bounds.divided_by(shape(topology.host_bounds)).unwrap_or(bounds);
         let mut host_ids = vec![None; bounds.volume()];
         for device in &topology.devices {
-            host_ids.get_mut(device.chip_id() as usize).into_iter().for_each(|id| *id = device.host_id);
+            if let Some(host_id) = host_ids.get_mut(device.chip_id() as usize) {
+                *host_id = device.host_id;
+            }
         }
         Self { bounds, host_shape, host_ids }
     }
@@ -74,14 +76,18 @@ impl Chips {
     }
 
     fn layer(&self, z: usize, roomy: bool, cells: &[(String, Style)], cell_width: usize) -> Vec<Line> {
-        let ([width, depth, layers], [host_width, host_depth, _]) = (self.bounds.0, self.host_shape.0);
+        let [width, depth, layers] = self.bounds.0;
+        let [host_width, host_depth, _] = self.host_shape.0;
         let host_name = |id: Option<i32>| id.map(|id| format!("host {id}")).unwrap_or_default();
         let name_width = if roomy { host_name(self.host_ids.iter().copied().max().flatten()).len() + 1 } else { 0 };
         let block_width = (cell_width * host_width).max(name_width) + 1;
         let blocks = || (0..width).step_by(host_width);
 
-        let title = format!("z={z}");
-        let mut lines = Vec::from_iter((layers > 1).then(|| (title.clone(), title.len())));
+        let mut lines = Vec::new();
+        if layers > 1 {
+            let title = format!("z={z}");
+            lines.push((title.clone(), title.len()));
+        }
         for y in 0..depth {
             let id = |x| self.bounds.rank([x, y, z]);
             if roomy && y % host_depth == 0 {

@@ -44,14 +44,15 @@ fn size(bounds: Option<v1::Coordinates>) -> String {
 }
 
 pub fn headline(topology: &v1::GetTopologyResponse) -> String {
-    let name = [&topology.accelerator_type, &topology.platform].into_iter().find(|name| !name.is_empty());
+    let name = if topology.accelerator_type.is_empty() { &topology.platform } else { &topology.accelerator_type };
     let simulated = if topology.simulated() { " (simulated)" } else { "" };
-    let chips = match topology.flat {
-        true => text::count(topology.devices.len(), "device"),
-        false => format!("{} chips", size(topology.chip_bounds)),
+    let chips = if topology.flat {
+        text::count(topology.devices.len(), "device")
+    } else {
+        format!("{} chips", size(topology.chip_bounds))
     };
     let hosts = text::count(topology.host_count() as usize, "host");
-    format!("{}{simulated}: {chips} on {hosts}", text::printable(name.map_or("", |name| name)))
+    format!("{}{simulated}: {chips} on {hosts}", text::printable(name))
 }
 
 /// "chips 0-1 of host 0".
@@ -85,8 +86,10 @@ fn load(load: &v1::Load) -> String {
         Some(idle_for) => Some(format!("idle for {}", whole_span(idle_for))),
         None => load.duty_cycle.map(|percent| format!("{percent:.0}% busy")),
     };
-    let memory = [load.memory_used_bytes, load.memory_used_bytes.and(load.memory_total_bytes)].into_iter().flatten();
-    let memory = Some(memory.map(gibibytes).join("/")).filter(|it| !it.is_empty()).map(|it| it + " GiB");
+    let memory = load.memory_used_bytes.map(|used| match load.memory_total_bytes {
+        Some(total) => format!("{}/{} GiB", gibibytes(used), gibibytes(total)),
+        None => format!("{} GiB", gibibytes(used)),
+    });
     work.into_iter().chain(memory).join(", ")
 }
 

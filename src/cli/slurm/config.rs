@@ -14,8 +14,10 @@ use crate::{
 
 pub async fn print(session: &Session, Arguments { script, sysroot }: &Arguments) -> anyhow::Result<ExitCode> {
     let host = session.client.topology().get_host(v1::GetHostRequest::default()).await?.into_inner();
-    let (count, script, node) = (host.chips.len(), script.display(), nix::unistd::gethostname()?);
-    let node = node.to_string_lossy().split('.').take(1).collect::<String>();
+    let count = host.chips.len();
+    let script = script.display();
+    let host_name = nix::unistd::gethostname()?.to_string_lossy().into_owned();
+    let node = host_name.split('.').next().unwrap_or_default();
     let files = match Board::find(sysroot) {
         Some(board) => {
             let file = |index| Some(board.host_path(board.nodes(index).ok()?.first()?).display().to_string());

@@ -90,19 +90,19 @@ async fn leases(client: &Client, labels: BTreeMap<String, String>) -> Result<Vec
 
 async fn release(client: &Client, lease: &v1::Lease) -> Result<(), Status> {
     let request = v1::ReleaseRequest { lease_id: lease.id.clone(), ..Default::default() };
-    client
-        .leases()
-        .release(request)
-        .await
-        .map(drop)
-        .or_else(|status| if status.code() == Code::NotFound { Ok(()) } else { Err(status) })
+    match client.leases().release(request).await {
+        Err(status) if status.code() != Code::NotFound => Err(status),
+        _ => Ok(()),
+    }
 }
 
 async fn prolog(options: &Options) -> anyhow::Result<()> {
     if chips_of_job() == 0 {
         return Ok(());
     }
-    let (job, node, boot) = (variable("SLURM_JOB_ID")?, variable("SLURMD_NODENAME")?, host::boot_id()?);
+    let job = variable("SLURM_JOB_ID")?;
+    let node = variable("SLURMD_NODENAME")?;
+    let boot = host::boot_id()?;
     let mut labels = labels_of_job()?;
     labels.insert(BOOT_LABEL.to_owned(), boot.clone());
     let run = this_run();
@@ -121,9 +121,8 @@ async fn prolog(options: &Options) -> anyhow::Result<()> {
     };
     let ask = async |client: &Client| {
         // No Epilog may have run for a job that a reboot took.
-        for lost in
-            leases(client, labels_of_node()?).await?.iter().filter(|it| it.labels.get(BOOT_LABEL) != Some(&boot))
-        {
+        let of_node = leases(client, labels_of_node()?).await?;
+        for lost in of_node.iter().filter(|lease| lease.labels.get(BOOT_LABEL) != Some(&boot)) {
             release(client, lost).await?;
         }
         Ok(client.leases().acquire(request.clone()).await.map(drop)?)
