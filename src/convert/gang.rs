@@ -30,13 +30,14 @@ pub fn state_of_rank(state: v1::RankState) -> Option<RankState> {
 }
 
 pub fn members(platform: &Platform, lease: &Lease) -> Vec<v1::GangMember> {
-    let (hardware, mut numbers) = (&platform.topology, 0..);
+    let hardware = &platform.topology;
+    let mut numbers = 0..;
     let members = lease.ranks.iter().map(|(&host, rank)| {
         let host = &hardware.hosts()[hardware.chip_in(host * hardware.chips_per_host()).host_id];
         v1::GangMember {
             host_id: topology::number(host.id),
             host_name: platform.host_name(host),
-            rank: rank.has_started().then(|| numbers.next()).flatten(),
+            rank: if rank.has_started() { numbers.next() } else { None },
             state: rank_state(rank.state).into(),
             exit_status: rank.exit_status,
         }

@@ -101,7 +101,7 @@ pub fn notice(lease: &Lease, now: Time) -> Option<v1::Notice> {
 
 /// What anyone may see.
 pub fn listed(platform: &Platform, machine: &Machine, lease: &Lease, queue_position: usize, now: Time) -> v1::Lease {
-    let expected_start = lease.is_waiting().then(|| machine.expected_start(lease, now)).flatten();
+    let expected_start = if lease.is_waiting() { machine.expected_start(lease, now) } else { None };
     v1::Lease { expected_wait: remaining(expected_start, now), ..described(platform, lease, queue_position, now) }
 }
 
@@ -187,7 +187,8 @@ pub fn held(
                     job.introduce_peers();
                 }
                 let rank = |(host_id, env)| v1::Rank { host_id: topology::number(host_id), env };
-                (view.env, view.unset_env) = (job.shared.set, job.shared.unset);
+                view.env = job.shared.set;
+                view.unset_env = job.shared.unset;
                 view.ranks = job.ranks.into_iter().map(rank).collect();
             }
             Err(refusal) => view.obstacle = refusal.message,
@@ -209,7 +210,9 @@ pub fn in_whole_slice(platform: &Platform, machine: &Machine, lease: &Lease, now
     let Changes { set: env, unset: unset_env } =
         JobEnvironment::in_whole_slice(platform, &lease.chips, &|slot| machine.observed_of(slot))?;
     let mut view = v1::Lease { env, unset_env, ..held(platform, machine, lease, Split::LeftToLauncher, 0, now) };
-    view.ranks.iter_mut().for_each(|rank| rank.env.clear());
+    for rank in &mut view.ranks {
+        rank.env.clear();
+    }
     Ok(view)
 }
 
@@ -228,7 +231,9 @@ pub fn ended(platform: &Platform, lease: &Lease, how: &Ending) -> v1::Lease {
 
 pub fn past(platform: &Platform, entry: Entry) -> v1::PastLease {
     let between = |from: SystemTime, to: SystemTime| duration(to.duration_since(from).unwrap_or_default());
-    let (ended, freed, was_granted) = (entry.ended(), entry.freed(), entry.fence > 0);
+    let ended = entry.ended();
+    let freed = entry.freed();
+    let was_granted = entry.fence > 0;
     let Entry { id, fence, owner, name, labels, demand, since, account, hosted, preemptible, gang, .. } = entry;
     v1::PastLease {
         id: id.to_string(),

@@ -117,7 +117,7 @@ pub fn decode_status(status: peer::Status) -> (LeaseKey, Status) {
         confirmation: status
             .confirmation
             .map(|it| Confirmation { round: it.round, refusal: it.refusal.map(Into::into) }),
-        driver: status.driver_gone.then_some(Driver::Gone(error)).or(status.driver_open.then_some(Driver::Open)),
+        driver: if status.driver_gone { Some(Driver::Gone(error)) } else { status.driver_open.then_some(Driver::Open) },
         ended_job: status.ended_job.map(Into::into),
         outcome: status.outcome.map(Into::into),
         load: status.load.map(|peer::Load { memory_used_bytes, memory_total_bytes, duty_cycle, is_idle }| Load {
@@ -134,8 +134,8 @@ impl From<&View> for peer::View {
     fn from(view: &View) -> Self {
         let leases = view.leases.iter().map(|(key, status)| encode_status(key, status)).collect();
         let Warnings { is_preempted, ref maintenance, is_maintenance_due } = view.warnings;
-        let (chips, maintenance) =
-            (view.chips.iter().map(Into::into).collect(), maintenance.as_deref().map(Into::into));
+        let chips = view.chips.iter().map(Into::into).collect();
+        let maintenance = maintenance.as_deref().map(Into::into);
         Self { chips, leases, is_preempted, maintenance, is_maintenance_due }
     }
 }

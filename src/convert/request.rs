@@ -50,8 +50,11 @@ pub fn wait(given: Option<prost_types::Duration>) -> Result<Duration> {
 
 pub fn job_report(asked: &v1::ReleaseRequest) -> Result<JobReport> {
     text::check("failure", &asked.failure, LONGEST_REASON)?;
-    let failure = (!asked.failure.is_empty()).then(|| asked.failure.as_str().into());
-    let failure = failure.or(asked.exit_status.filter(|&it| it != 0).map(|it| format!("exit status {it}").into()));
+    let failure = match (asked.failure.as_str(), asked.exit_status) {
+        ("", None | Some(0)) => None,
+        ("", Some(status)) => Some(format!("exit status {status}").into()),
+        (given, _) => Some(given.into()),
+    };
     let gone_at = asked.job_end_time.map(SystemTime::try_from).transpose();
     let gone_at = gone_at.map_err(|cause| error!(INVALID_ARGUMENT, "job_end_time: {cause}"))?;
     Ok(JobReport { is_gone: asked.job_ended, failure, exit_status: asked.exit_status, gone_at })
@@ -64,10 +67,11 @@ pub fn check_labels(labels: &BTreeMap<String, String>) -> Result<()> {
     if labels.contains_key("") {
         fail!(INVALID_ARGUMENT, "a label has an empty key");
     }
-    labels.iter().try_for_each(|(key, value)| {
+    for (key, value) in labels {
         text::check("a label's key", key, LONGEST_LABEL_KEY)?;
-        text::check("a label's value", value, LONGEST_LABEL_VALUE)
-    })
+        text::check("a label's value", value, LONGEST_LABEL_VALUE)?;
+    }
+    Ok(())
 }
 
 /// `Acquire`, `Hold` and `CheckFit` say what they want in the same five fields. `here` is the host that was asked.
@@ -103,14 +107,17 @@ pub fn demand(platform: &Platform, here: &Host, asked: &v1::CheckFitRequest) -> 
 
 /// Confines a demand to the caller's host.
 pub fn on_host(platform: &Platform, local: &Host, demand: Demand) -> Result<Demand> {
-    let (rank, most) = (platform.rank_of(local), local.slots.len());
-    match demand {
-        _ if demand.chip_count() > most && platform.topology.hosts().len() > 1 => fail!(
+    let most = local.slots.len();
+    if demand.chip_count() > most && platform.topology.hosts().len() > 1 {
+        fail!(
             INVALID_ARGUMENT,
             "this host has {}, so one job here cannot use {demand}; start `tpud run --gang NAME` on every host{}",
             text::count(most, "chip"),
             if platform.reach().len() > most { "" } else { ", once their daemons share an etcd (--etcd)" }
-        ),
+        );
+    }
+    let rank = platform.rank_of(local);
+    match demand {
         Demand::Any { size, host } if host.is_none_or(|host| host == rank) => {
             Ok(Demand::Any { size, host: Some(rank) })
         }
@@ -135,7 +142,8 @@ pub fn slots_of_chips(platform: &Platform, chip_ids: &[i32], host_ids: &[i32]) -
 }
 
 fn slots_of_ordinals(platform: &Platform, here: &Host, ordinals: &[i32]) -> Result<Vec<Slot>> {
-    let (topology, cores) = (&platform.topology, platform.topology.tensor_cores());
+    let topology = &platform.topology;
+    let cores = topology.tensor_cores();
     let slot_of = |&ordinal: &i32| {
         let device = usize::try_from(ordinal).ok().and_then(|ordinal| cores.on_host(here.id).nth(ordinal));
         let missing = || error!(INVALID_ARGUMENT, "no ordinal {ordinal}; this host's run 0 to {}", cores.per_host - 1);
@@ -158,8 +166,10 @@ pub fn time(field: &str, given: Option<prost_types::Timestamp>) -> Result<Option
 
 /// `None` for the first page.
 pub fn page_token(written: &str) -> Result<Option<u64>> {
-    let number = Some(written).filter(|token| !token.is_empty()).map(str::parse).transpose();
-    number.map_err(|_| error!(INVALID_ARGUMENT, "page_token is not one that this daemon gave"))
+    if written.is_empty() {
+        return Ok(None);
+    }
+    written.parse().map(Some).map_err(|_| error!(INVALID_ARGUMENT, "page_token is not one that this daemon gave"))
 }
 
 pub fn page_size(given: i32) -> Result<usize> {

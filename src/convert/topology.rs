@@ -91,7 +91,7 @@ pub fn platform(platform: &Platform, leased: bool) -> v1::Platform {
 pub fn whole(platform: &Platform, core_type: CoreType) -> Result<v1::GetTopologyResponse> {
     let topology = &platform.topology;
     let devices = topology.devices(core_type)?;
-    let by_version_only = topology.version.filter(|&version| version == 4).map(|_| "v5");
+    let by_version_only = (topology.version == Some(4)).then_some("v5");
     Ok(v1::GetTopologyResponse {
         stale: false,
         platform: platform.name.clone(),

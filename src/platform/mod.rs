@@ -62,17 +62,16 @@ impl Platform {
         let indices_measured =
             !local_devices.is_empty() && local_devices.iter().all(|device| device.hardware_id.is_some());
         let measured_hosts = 1 + survey.layout.other_hosts.len();
-        let unmeasured_hosts = |topology: &Topology| topology.hosts().len() > measured_hosts;
         let mut topology = Topology::new(survey.layout)?;
         if matches!(source, Source::Library(_)) && !topology.flat {
-            let assumptions = [
-                (topology.wraparound().is_some(), "wraparound"),
-                (!indices_measured, CHIP_INDICES),
-                (indices_measured && unmeasured_hosts(&topology), "chip indices of other hosts"),
-            ];
-            topology
-                .assumed
-                .extend(assumptions.into_iter().filter(|(holds, _)| *holds).map(|(_, what)| what.to_owned()));
+            if topology.wraparound().is_some() {
+                topology.assumed.push("wraparound".to_owned());
+            }
+            if !indices_measured {
+                topology.assumed.push(CHIP_INDICES.to_owned());
+            } else if topology.hosts().len() > measured_hosts {
+                topology.assumed.push("chip indices of other hosts".to_owned());
+            }
         }
         Ok(Self {
             name: survey.name.to_lowercase(),
@@ -104,15 +103,21 @@ impl Platform {
 
     /// The chips that this daemon may lease.
     pub fn reach(&self) -> Range<Slot> {
-        match self.plays_every_host || self.members.is_some() {
-            true => 0..self.topology.chips().len(),
-            false => self.topology.local_host().slots.clone(),
+        if self.plays_every_host || self.members.is_some() {
+            0..self.topology.chips().len()
+        } else {
+            self.topology.local_host().slots.clone()
         }
     }
 
     /// A host as leasing knows it: by its rank of position.
     pub fn rank_of(&self, host: &Host) -> usize {
         self.topology.host_bounds.rank(host.position)
+    }
+
+    /// [`Self::rank_of`] this host.
+    pub fn local_rank(&self) -> usize {
+        self.rank_of(self.topology.local_host())
     }
 
     /// A real host goes by a name that neither a new measurement nor a new container changes.

@@ -86,7 +86,8 @@ impl Caller {
 
     pub fn from_header(header: &[u8]) -> Option<Self> {
         let header = peer::Caller::decode(&base16ct::lower::decode_vec(header).ok()?[..]).ok()?;
-        let (host_id, job) = (header.host_id as usize, header.job.map(Into::into));
+        let host_id = header.host_id as usize;
+        let job = header.job.map(Into::into);
         let via = Via { host_id, boot_id: header.boot_id.into(), session: header.session, job, forwarder: None };
         // In a slice on etcd, a host's id is its rank of position.
         let user = |uid| UnixUser { host: host_id, uid };
@@ -131,8 +132,10 @@ impl Caller {
     pub async fn job(&self, asked: &v1::HoldRequest) -> Result<Option<Process>> {
         let claimed = asked.process.map(|v1::Process { pid, start_ticks }| Process { pid, start_ticks });
         let needs_a_job = asked.lease_id.is_empty() || !asked.gang.is_empty() || asked.guest;
+        if !asked.local_job || !needs_a_job {
+            return Ok(None);
+        }
         let found = match (&self.origin, claimed) {
-            _ if !asked.local_job || !needs_a_job => return Ok(None),
             (Origin::Forwarded { via, .. }, _) => return Ok(via.job),
             (&Origin::UnixSocket { pid: Some(pid) }, _) => {
                 blocking::within(PROCESS_PATIENCE, move || Ok(process::identify(pid))).await
@@ -148,9 +151,12 @@ impl Caller {
     }
 
     pub fn require(&self, needs: Role, what: &str) -> Result<()> {
-        let (caller, role) = (&self.principal, self.role.name());
+        if self.role >= needs {
+            return Ok(());
+        }
+        let caller = &self.principal;
+        let role = self.role.name();
         match needs {
-            _ if self.role >= needs => Ok(()),
             Role::Admin => fail!(
                 PERMISSION_DENIED,
                 "{what} is for admins, and {caller} is not one; on the Unix socket, root and the daemon's own user usually are"
@@ -179,7 +185,8 @@ impl Caller {
     /// means that they have another lease in mind.
     pub fn check_holds(&self, lease: &Lease, secret: &str) -> Result<()> {
         self.require(Role::User, "acting on a lease")?;
-        let (id, request, secret) = (lease.id, &lease.request, secret.trim());
+        let Lease { id, request, .. } = lease;
+        let secret = secret.trim();
         if !secret.is_empty() && !lease.secret.matches(secret) {
             fail!(PERMISSION_DENIED, "that is not the secret of lease {id}");
         }

@@ -81,32 +81,12 @@ impl Shared {
         let demand = self.demand(caller, &asked)?;
         let wait = request::wait(asked.wait)?;
         let rank = self.rank(caller, &asked, job)?;
-        for (field, given) in [
-            ("name", &asked.name),
-            ("owner", &asked.owner),
-            ("request_id", &asked.request_id),
-            ("gang", &asked.gang),
-            ("launch", &asked.launch),
-            ("command_digest", &asked.command_digest),
-        ] {
-            text::check(field, given, LONGEST_NAME)?;
-        }
-        request::check_labels(&asked.labels)?;
-        if caller.is_anonymous() && (1..SHORTEST_ANONYMOUS_REQUEST_ID).contains(&asked.request_id.chars().count()) {
-            let least = SHORTEST_ANONYMOUS_REQUEST_ID;
-            fail!(
-                INVALID_ARGUMENT,
-                "without credentials a request_id needs {least} characters, since whoever repeats it gets the secret"
-            );
-        }
-        let owner = match asked.owner.trim() {
-            owner if owner.is_empty() || owner == caller.account().name() => caller.account().clone(),
-            owner => caller.require(Role::Admin, "acquiring for someone else").map(|()| Principal::new(owner, None))?,
-        };
+        check_texts(caller, &asked)?;
+        let owner = owner(caller, asked.owner.trim())?;
 
         if self.guards_chips {
             // So that the chips can be opened to the owner before the grant is acknowledged.
-            users::find_uid(&owner, self.platform.rank_of(self.platform.topology.local_host())).await;
+            users::find_uid(&owner, self.platform.local_rank()).await;
         }
 
         let time_limit = request::duration("time_limit", asked.time_limit, LONGEST_TIME_LIMIT)?;
@@ -150,7 +130,8 @@ impl Shared {
     }
 
     fn demand(&self, caller: &Caller, asked: &v1::HoldRequest) -> Result<Demand> {
-        let (platform, here) = (&self.platform, self.host_of(caller));
+        let platform = &self.platform;
+        let here = self.host_of(caller);
         let demand = request::demand(platform, here, &asked.into())?;
         let per_host = platform.topology.chips_per_host();
         if asked.hosted && demand.chip_count() > per_host && platform.topology.hosts().len() > 1 {
@@ -169,4 +150,35 @@ impl Shared {
         let must_be_here = asked.on_this_host || (asked.local_job && asked.gang.is_empty());
         if must_be_here { request::on_host(platform, here, demand) } else { Ok(demand) }
     }
+}
+
+fn check_texts(caller: &Caller, asked: &v1::HoldRequest) -> Result<()> {
+    for (field, given) in [
+        ("name", &asked.name),
+        ("owner", &asked.owner),
+        ("request_id", &asked.request_id),
+        ("gang", &asked.gang),
+        ("launch", &asked.launch),
+        ("command_digest", &asked.command_digest),
+    ] {
+        text::check(field, given, LONGEST_NAME)?;
+    }
+    request::check_labels(&asked.labels)?;
+    let least = SHORTEST_ANONYMOUS_REQUEST_ID;
+    if caller.is_anonymous() && (1..least).contains(&asked.request_id.chars().count()) {
+        fail!(
+            INVALID_ARGUMENT,
+            "without credentials a request_id needs {least} characters, since whoever repeats it gets the secret"
+        );
+    }
+    Ok(())
+}
+
+/// The caller, unless an admin has named someone else.
+fn owner(caller: &Caller, named: &str) -> Result<Principal> {
+    if named.is_empty() || named == caller.account().name() {
+        return Ok(caller.account().clone());
+    }
+    caller.require(Role::Admin, "acquiring for someone else")?;
+    Ok(Principal::new(named, None))
 }

@@ -67,11 +67,13 @@ impl tower::Service<http::Request<Body>> for Server {
     fn call(&mut self, request: http::Request<Body>) -> Self::Future {
         let is_query =
             ["/ListResources", "/GetMemoryStats"].iter().any(|method| request.uri().path().ends_with(method));
-        match request.extensions().get().filter(|_| !is_query).map(|caller| self.shared.check_may_compute(caller)) {
-            None => self.for_anyone.call(request),
-            Some(Ok(())) => self.for_programs.call(request),
-            Some(Err(refusal)) => Box::pin(std::future::ready(Ok(Status::from(refusal).into_http()))),
+        if !is_query && let Some(caller) = request.extensions().get() {
+            return match self.shared.check_may_compute(caller) {
+                Ok(()) => self.for_programs.call(request),
+                Err(refusal) => Box::pin(std::future::ready(Ok(Status::from(refusal).into_http()))),
+            };
         }
+        self.for_anyone.call(request)
     }
 }
 
@@ -122,7 +124,8 @@ impl Service {
             }
             fail!(Reason::LeaseEnded, "lease {id} has ended");
         };
-        caller.check_holds(&lease, secret).map(|()| (lease, link))
+        caller.check_holds(&lease, secret)?;
+        Ok((lease, link))
     }
 
     /// Takes the secret out of the request, since the driver process has no use for it.
@@ -166,11 +169,12 @@ impl ContextService for Service {
         let mut first = pieces.message().await?.ok_or_else(|| error!(INVALID_ARGUMENT, "the stream is empty"))?;
         let link = self.owners_link(&caller, &first.lease_id, &mut first.secret)?;
         let (array, size) = array::required(first.r#type.as_ref()).map(|(array, size)| (array.clone(), size))?;
-        let (mut piece, mut received) = (std::mem::take(&mut first.data), 0);
+        let mut piece = std::mem::take(&mut first.data);
         let mut exchange = link.begin(Kind::PutBuffer(first)).await?;
         exchange.receive().await?;
 
         // The piece that completes the array is held back, so that a stream that proves too long makes no buffer.
+        let mut received = 0;
         loop {
             received += piece.len();
             if received >= size {

@@ -67,55 +67,32 @@ impl Peer {
     /// `host` is this one.
     fn caller(&self, request: &http::Request<Incoming>, host: usize) -> Result<Caller> {
         let unix_user = |uid| Principal::Unix { user: UnixUser { host, uid }, name: users::name(uid) };
-        let (credentials, certificate, origin, accepted) = match self {
-            &Self::Unix { uid, pid, role } => return Ok(Caller::new(unix_user(uid), role, Origin::UnixSocket { pid })),
+        match self {
+            &Self::Unix { uid, pid, role } => Ok(Caller::new(unix_user(uid), role, Origin::UnixSocket { pid })),
             &Self::Loopback { uid, ends } => {
                 let anonymous = Caller::new(Principal::Anonymous, Role::User, Origin::LocalTcp(ends));
-                return Ok(Caller { counts_as: uid.map(unix_user), ..anonymous });
+                Ok(Caller { counts_as: uid.map(unix_user), ..anonymous })
             }
-            Self::Refused(refusal) => return Err(refusal.clone()),
-            Self::Daemon(_) => {
-                return match request.headers().get(Caller::HEADER) {
-                    Some(header) => {
-                        Caller::from_header(header.as_bytes()).ok_or_else(|| error!(INTERNAL, "unreadable caller"))
-                    }
-                    None => Ok(Caller::new(Principal::Named("another daemon".into()), Role::Reader, Origin::Remote)),
-                };
-            }
+            Self::Refused(refusal) => Err(refusal.clone()),
+            Self::Daemon(_) => match request.headers().get(Caller::HEADER) {
+                Some(header) => {
+                    Caller::from_header(header.as_bytes()).ok_or_else(|| error!(INTERNAL, "unreadable caller"))
+                }
+                None => Ok(Caller::new(Principal::Named("another daemon".into()), Role::Reader, Origin::Remote)),
+            },
             // Load balancers ask without credentials.
             Self::Tls { address, .. } if request.uri().path().starts_with("/grpc.health.v1.Health/") => {
-                return Ok(Caller::new(Principal::Named(address.clone()), Role::Reader, Origin::Remote));
+                Ok(Caller::new(Principal::Named(address.clone()), Role::Reader, Origin::Remote))
             }
             Self::Tls { credentials, certificate, origin, accepted, .. } => {
-                (credentials, certificate, origin, accepted)
+                let proof = presented_proof(request.headers(), certificate.as_ref())?;
+                // Noted while the credentials are borrowed, so that a reload cannot slip in between.
+                let credentials = credentials.borrow();
+                let (name, role) = credentials.identify(&proof).ok_or_else(|| unknown(&proof))?;
+                accepted.lock().insert(proof, (name.clone(), role));
+                Ok(Caller::new(Principal::Named(name), role, origin.clone()))
             }
-        };
-        let proof = match (request.headers().get(http::header::AUTHORIZATION), certificate) {
-            (Some(header), _) => match header.to_str().unwrap_or_default().trim().split_once(' ') {
-                Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => {
-                    Proof::Token(Digest::of(token.trim().as_bytes()))
-                }
-                _ => fail!(UNAUTHENTICATED, "the authorization header must read \"Bearer TOKEN\""),
-            },
-            (None, Some(certificate)) => certificate.clone(),
-            (None, None) => {
-                fail!(
-                    UNAUTHENTICATED,
-                    "this daemon needs a client certificate or \"authorization: Bearer TOKEN\"; a folder such as \
-                     users/NAME, among its credentials, has one of them"
-                )
-            }
-        };
-        // Noted while the credentials are borrowed, so that a reload cannot slip in between.
-        let credentials = credentials.borrow();
-        let (name, role) = credentials.identify(&proof).ok_or_else(|| match proof {
-            Proof::Token(_) => error!(UNAUTHENTICATED, "that token is not known here; ask an admin for a new one"),
-            Proof::Certificate { .. } => {
-                error!(UNAUTHENTICATED, "that certificate is not known here; ask an admin for a new one")
-            }
-        })?;
-        accepted.lock().insert(proof, (name.clone(), role));
-        Ok(Caller::new(Principal::Named(name), role, origin.clone()))
+        }
     }
 
     /// Whether anyone has shown a right to this connection.
@@ -139,6 +116,33 @@ impl Peer {
         }
         std::future::pending().await
     }
+}
+
+/// A call's token, or else its connection's certificate.
+fn presented_proof(headers: &http::HeaderMap, certificate: Option<&Proof>) -> Result<Proof> {
+    let Some(header) = headers.get(http::header::AUTHORIZATION) else {
+        return certificate.cloned().ok_or_else(|| {
+            error!(
+                UNAUTHENTICATED,
+                "this daemon needs a client certificate or \"authorization: Bearer TOKEN\"; a folder such as \
+                 users/NAME, among its credentials, has one of them"
+            )
+        });
+    };
+    match header.to_str().unwrap_or_default().trim().split_once(' ') {
+        Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => {
+            Ok(Proof::Token(Digest::of(token.trim().as_bytes())))
+        }
+        _ => fail!(UNAUTHENTICATED, "the authorization header must read \"Bearer TOKEN\""),
+    }
+}
+
+fn unknown(proof: &Proof) -> Error {
+    let kind = match proof {
+        Proof::Token(_) => "token",
+        Proof::Certificate { .. } => "certificate",
+    };
+    error!(UNAUTHENTICATED, "that {kind} is not known here; ask an admin for a new one")
 }
 
 /// Decides who answers a call, in a slice where that may be another daemon.
@@ -202,7 +206,8 @@ impl Gate {
         let caller = peer.caller(&request, self.host)?;
         let payer = Payer::from(&caller);
         let call = self.calls.take(&payer, 1).ok_or_else(|| {
-            let (name, limit) = (caller.account(), self.calls.limit);
+            let name = caller.account();
+            let limit = self.calls.limit;
             error!(Reason::TooManyCalls, "{name} has {limit} calls open, the limit (limits.calls_per_user); end some")
         })?;
         request.extensions_mut().insert(caller);

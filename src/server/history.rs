@@ -27,8 +27,12 @@ impl Shared {
             since: request::time("since", asked.since)?,
             failed: asked.failed,
         };
-        let most = Some(request::page_size(asked.page_size)?).filter(|&size| size > 0).unwrap_or(DEFAULT_PAGE_SIZE);
-        let (machine, before) = (self.coordinator.snapshot(), request::page_token(&asked.page_token)?);
+        let most = match request::page_size(asked.page_size)? {
+            0 => DEFAULT_PAGE_SIZE,
+            size => size,
+        };
+        let before = request::page_token(&asked.page_token)?;
+        let machine = self.coordinator.snapshot();
         let (entries, next) = self.coordinator.history()?.list(&machine, &query, most, before).await?;
         Ok(v1::ListHistoryResponse {
             leases: entries.into_iter().map(|entry| view::past(&self.platform, entry)).collect(),

@@ -30,20 +30,25 @@ impl Shared {
         self: Arc<Self>,
         asked: v1::WatchLeasesRequest,
     ) -> impl Stream<Item = Result<v1::WatchLeasesResponse, Status>> {
-        let (mut journal, term) = (self.coordinator.journal.subscribe(), self.coordinator.term);
+        let mut journal = self.coordinator.journal.subscribe();
+        let term = self.coordinator.term;
         let token = move |number: u64| format!("{term}.{number}");
         let mut next = asked.resume_token.strip_prefix(&format!("{term}.")).and_then(|number| number.parse().ok());
         async_stream::try_stream! {
             let mut is_first = true;
             loop {
-                let missed = next.and_then(|number| {
-                    Some((number, journal.borrow_and_update().since(number)?.take(MOST_EVENTS_A_MESSAGE).cloned().collect()))
+                let resumed = next.and_then(|number| {
+                    let journal = journal.borrow_and_update();
+                    let missed: Vec<_> = journal.since(number)?.take(MOST_EVENTS_A_MESSAGE).cloned().collect();
+                    Some((number, missed))
                 });
-                let Some((mut number, missed)): Option<(u64, Vec<_>)> = missed else {
+                // A caller who is new, or is further behind than the journal reaches, starts from a snapshot.
+                let Some((mut number, missed)) = resumed else {
                     let (machine, number) = self.coordinator.begin_watching();
                     let leases = machine.holders().map(|lease| (lease, 0)).chain(machine.waiters().zip(1..));
                     let leases: Vec<_> = leases.filter(|(lease, _)| is_wanted(lease, &asked.owner, &asked.labels)).collect();
-                    let (mut message, mut bytes) = (v1::WatchLeasesResponse { snapshot: true, ..Default::default() }, 0);
+                    let mut message = v1::WatchLeasesResponse { snapshot: true, ..Default::default() };
+                    let mut bytes = 0;
                     for (lease, position) in leases {
                         let lease = view::listed(&self.platform, &machine, lease, position, self.coordinator.time());
                         bytes += lease.encoded_len();
@@ -54,11 +59,13 @@ impl Shared {
                         }
                     }
                     yield v1::WatchLeasesResponse { resume_token: token(number), ..message };
-                    (next, is_first) = (Some(number), false);
+                    next = Some(number);
+                    is_first = false;
                     continue;
                 };
 
-                let (mut events, mut bytes) = (Vec::new(), 0);
+                let mut events = Vec::new();
+                let mut bytes = 0;
                 for (happening, lease) in &missed {
                     if bytes > MESSAGE_BYTES {
                         break;
@@ -74,7 +81,8 @@ impl Shared {
                     yield v1::WatchLeasesResponse { events, snapshot: false, resume_token: token(number) };
                 }
                 if missed.is_empty() {
-                    self.stop.run_until_cancelled(journal.changed()).await.and_then(Result::ok).ok_or_else(outage::stopping)?;
+                    let changed = self.stop.run_until_cancelled(journal.changed()).await;
+                    changed.and_then(Result::ok).ok_or_else(outage::stopping)?;
                 }
             }
         }

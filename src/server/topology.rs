@@ -69,16 +69,20 @@ impl Service {
         core_type: Option<i32>,
         make: impl FnOnce() -> Result<M>,
     ) -> Reply<M> {
-        Ok(prepared::unary(match self.encoded.lock().entry((platform.name.clone(), core_type)) {
+        let frame = match self.encoded.lock().entry((platform.name.clone(), core_type)) {
             Entry::Occupied(known) => known.get().clone(),
             Entry::Vacant(unknown) => unknown.insert(tpud_api::frame(&make()?)).clone(),
-        }))
+        };
+        Ok(prepared::unary(frame))
     }
 
     fn describe(&self, platform: &Arc<Platform>) -> v1::Platform {
         let is_leased = Arc::ptr_eq(platform, &self.shared.platform);
-        let unconfined = self.shared.hosted.confinement.as_ref().err().filter(|_| is_leased && platform.can_compute());
-        v1::Platform { unconfined: unconfined.cloned().unwrap_or_default(), ..view::platform(platform, is_leased) }
+        let unconfined = match &self.shared.hosted.confinement {
+            Err(why) if is_leased && platform.can_compute() => why.clone(),
+            _ => String::new(),
+        };
+        v1::Platform { unconfined, ..view::platform(platform, is_leased) }
     }
 
     /// The chips of the lease that a request names, if it names one.
@@ -157,7 +161,8 @@ impl TopologyService for Service {
 
     async fn get_topology(&self, request: Request<v1::GetTopologyRequest>) -> Reply<v1::GetTopologyResponse> {
         let asked = request.get_ref();
-        let (platform, core_type) = (self.platform(&asked.platform)?, core_type(asked.core_type)?);
+        let platform = self.platform(&asked.platform)?;
+        let core_type = core_type(asked.core_type)?;
         if self.shared.lacks_quorum.load(Relaxed) {
             return Ok(Response::new(v1::GetTopologyResponse { stale: true, ..view::whole(platform, core_type)? }));
         }
@@ -167,7 +172,8 @@ impl TopologyService for Service {
     async fn get_device(&self, request: Request<v1::GetDeviceRequest>) -> Reply<v1::GetDeviceResponse> {
         use get_device_request::Selector;
         let asked = request.get_ref();
-        let (platform, core_type) = (self.platform(&asked.platform)?, core_type(asked.core_type)?);
+        let platform = self.platform(&asked.platform)?;
+        let core_type = core_type(asked.core_type)?;
         let topology = &platform.topology;
         let devices = topology.devices(core_type)?;
         let device = match asked.selector {
@@ -200,7 +206,8 @@ impl TopologyService for Service {
     async fn get_host(&self, request: Request<v1::GetHostRequest>) -> Reply<v1::GetHostResponse> {
         use get_host_request::Selector;
         let asked = request.get_ref();
-        let (platform, core_type) = (self.platform(&asked.platform)?, core_type(asked.core_type)?);
+        let platform = self.platform(&asked.platform)?;
+        let core_type = core_type(asked.core_type)?;
         let topology = &platform.topology;
         let host = match asked.selector {
             None => topology.local_host(),
