@@ -11,7 +11,7 @@ use std::{
 use futures_util::future::OptionFuture;
 use tokio::{
     sync::{futures::Notified, watch},
-    task::{AbortHandle, JoinSet},
+    task::{AbortHandle, JoinError, JoinSet},
 };
 use tpud_core::lease::{
     self, Assignment, Driver, Lease, LeaseId, LeaseKey, Load, Observation, Process, Recollection, View, Warnings,
@@ -84,7 +84,7 @@ impl Agent {
 
     /// By its rank of position.
     pub fn host(&self) -> usize {
-        self.host.platform.rank_of(self.host.platform.topology.local_host())
+        self.host.platform.local_rank()
     }
 
     pub fn view(&self) -> Arc<View> {
@@ -94,10 +94,11 @@ impl Agent {
     /// Returns the view, if that is new. It never waits. `afresh` has every idle chip looked at.
     pub fn work(&mut self, afresh: bool) -> Option<Arc<View>> {
         let view = self.logic.work(&mut self.host, afresh);
-        (view != *self.view).then(|| {
-            self.view = Arc::new(view);
-            self.view()
-        })
+        if view == *self.view {
+            return None;
+        }
+        self.view = Arc::new(view);
+        Some(self.view())
     }
 
     /// Waits until no chip is being tried, and returns whether any was. Safe to cancel and call again.
@@ -107,16 +108,25 @@ impl Agent {
 
     /// Returns when there may be more work.
     pub async fn changed(&mut self) {
-        let ThisHost { chips, driver_changes, jobs, job_ends, loads, warnings, uid_found, .. } = &mut self.host;
+        let ThisHost { chips, driver_changes, job_ends, loads, warnings, uid_found, .. } = &mut self.host;
         tokio::select! {
             () = chips.changed() => {}
             _ = driver_changes.changed() => {}
             () = loads.changed() => {}
             Ok(()) = warnings.changed() => {}
             Some(()) = OptionFuture::from(uid_found.as_mut()) => *uid_found = None,
-            Some(ended) = job_ends.join_next() => {
-                ended.into_iter().for_each(|job| _ = jobs.entry(job).and_modify(|task| *task = None));
-            }
+            Some(joined) = job_ends.join_next() => self.host.note_job_end(joined),
+        }
+    }
+}
+
+impl ThisHost {
+    /// An error is from the task of a job that is no longer watched.
+    fn note_job_end(&mut self, joined: Result<Process, JoinError>) {
+        if let Ok(job) = joined
+            && let Some(task) = self.jobs.get_mut(&job)
+        {
+            *task = None;
         }
     }
 }
@@ -132,7 +142,9 @@ impl lease::Host for ThisHost {
 
     fn chips(&self) -> Vec<Observation> {
         let mut chips = self.chips.observations();
-        self.unguarded.iter().for_each(|(&index, why)| _ = chips[index].unavailable.get_or_insert_with(|| why.clone()));
+        for (&index, why) in &self.unguarded {
+            chips[index].unavailable.get_or_insert_with(|| why.clone());
+        }
         chips
     }
 
@@ -141,10 +153,12 @@ impl lease::Host for ThisHost {
     }
 
     fn start_driver(&mut self, lease: &Arc<Lease>) {
-        let (seen, local) = (self.chips(), &self.platform.topology.local_host().slots);
+        let chips = self.chips();
+        let local = &self.platform.topology.local_host().slots;
         // A simulator may play other hosts too.
-        let seen =
-            |slot: usize| if local.contains(&slot) { seen[slot - local.start].clone() } else { Observation::default() };
+        let seen = |slot: usize| {
+            if local.contains(&slot) { chips[slot - local.start].clone() } else { Observation::default() }
+        };
         self.hosted.start(self.platform.clone(), lease.clone(), &seen);
     }
 
@@ -157,19 +171,23 @@ impl lease::Host for ThisHost {
     }
 
     fn watch_jobs(&mut self, wanted: &[Process]) -> Vec<Process> {
-        self.jobs.extract_if(|job, _| !wanted.contains(job)).filter_map(|(_, task)| task).for_each(|task| task.abort());
-        // A daemon that is never idle must not gather the tasks that it has aborted.
-        while let Some(ended) = self.job_ends.try_join_next() {
-            ended.into_iter().for_each(|job| _ = self.jobs.entry(job).and_modify(|task| *task = None));
+        for (_, task) in self.jobs.extract_if(|job, _| !wanted.contains(job)) {
+            if let Some(task) = task {
+                task.abort();
+            }
         }
-        let mut has_ended = |job: Process| {
+        // A daemon that is never idle must not gather the tasks that it has aborted.
+        while let Some(joined) = self.job_ends.try_join_next() {
+            self.note_job_end(joined);
+        }
+        for &job in wanted {
             let end = async move {
                 jobs::ended(job).await;
                 job
             };
-            self.jobs.entry(job).or_insert_with(|| Some(self.job_ends.spawn(end))).is_none()
-        };
-        wanted.iter().copied().filter(|&job| has_ended(job)).collect()
+            self.jobs.entry(job).or_insert_with(|| Some(self.job_ends.spawn(end)));
+        }
+        wanted.iter().copied().filter(|job| self.jobs[job].is_none()).collect()
     }
 
     fn kill_job(&mut self, job: Process) {
@@ -178,7 +196,8 @@ impl lease::Host for ThisHost {
 
     fn guard(&mut self, leases_by_index: &[Option<&Lease>]) -> bool {
         let Some(guard) = &self.guard else { return true };
-        let (here, next_found) = (self.platform.rank_of(self.platform.topology.local_host()), users::next_uid_found());
+        let here = self.platform.local_rank();
+        let next_found = users::next_uid_found();
         let mut is_done = true;
         for (index, lease) in leases_by_index.iter().enumerate() {
             // A hosted lease's chips are opened by the daemon's own user.

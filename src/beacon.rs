@@ -52,7 +52,8 @@ impl Exchange {
     }
 
     async fn receive(&mut self) -> io::Result<Vec<u8>> {
-        let (mut body, mut tag) = (vec![0; self.stream.read_u16().await?.into()], [0; 32]);
+        let mut body = vec![0; self.stream.read_u16().await?.into()];
+        let mut tag = [0; 32];
         self.stream.read_exact(&mut body).await?;
         self.stream.read_exact(&mut tag).await?;
         hmac::verify(&self.key, &[&self.challenge, &body[..]].concat(), &tag).map_err(io::Error::other)?;
@@ -78,8 +79,8 @@ impl Beacon {
         let answer = async |mut stream: TcpStream| {
             let mut challenge = Challenge::default();
             stream.read_exact(&mut challenge).await?;
-            let (mut exchange, outcome) =
-                (Exchange::new(stream, secret, challenge), outcome.borrow().as_ref().map(Into::into));
+            let mut exchange = Exchange::new(stream, secret, challenge);
+            let outcome = outcome.borrow().as_ref().map(Into::into);
             exchange.send(&Signal { outcome }.encode_to_vec()).await?;
             if exchange.receive().await? == RECEIPT {
                 stored.notify_one();
@@ -106,11 +107,13 @@ pub struct Answer {
 }
 
 pub async fn ask(beacon: SocketAddr, secret: &str) -> io::Result<Answer> {
-    let (mut stream, mut challenge) = (TcpStream::connect(beacon).await?, Challenge::default());
+    let mut stream = TcpStream::connect(beacon).await?;
+    let mut challenge = Challenge::default();
     getrandom::fill(&mut challenge).map_err(io::Error::other)?;
     stream.write_all(&challenge).await?;
     let mut exchange = Exchange::new(stream, secret, challenge);
-    Ok(Answer { outcome: Signal::decode(&exchange.receive().await?[..])?.outcome.map(Into::into), exchange })
+    let signal = Signal::decode(&exchange.receive().await?[..])?;
+    Ok(Answer { outcome: signal.outcome.map(Into::into), exchange })
 }
 
 impl Answer {

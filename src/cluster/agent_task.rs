@@ -23,7 +23,11 @@ impl AgentHandle {
         tokio::spawn(async move {
             loop {
                 agent.work(false);
-                publish.send_if_modified(|last| !Arc::ptr_eq(&std::mem::replace(last, agent.view()), last));
+                let view = agent.view();
+                let is_new = !Arc::ptr_eq(&publish.borrow(), &view);
+                if is_new {
+                    publish.send_replace(view);
+                }
                 tokio::select! {
                     errand = inbox.recv() => match errand {
                         Some(errand) => errand(&mut agent),

@@ -78,35 +78,19 @@ impl Directory {
     /// The first daemon says what the slice is. The inner error is for a daemon that does not belong in it.
     pub async fn register(&self, hardware: &str, host_name: &str) -> Result<anyhow::Result<Keys>, Status> {
         let keys = Keys::generate().map_err(|cause| Status::internal(cause.to_string()))?;
-        let (key, ours) =
-            (self.key("slice"), SliceRecord { format: FORMAT_VERSION, hardware: hardware.to_owned(), keys });
-        let answer = self.etcd.txn(TxnRequest {
+        let key = self.key("slice");
+        let ours = SliceRecord { format: FORMAT_VERSION, hardware: hardware.to_owned(), keys };
+        let put_unless_there = TxnRequest {
             compare: vec![Compare::revision(&key, 0)],
             success: vec![RequestOp::put(&key, json::encode(&ours), 0)],
             failure: vec![RequestOp::get(&key, false)],
-        });
-        let check = |stored: &[u8]| {
-            let name = &self.name;
-            let format = serde_json::from_slice::<serde_json::Value>(stored).ok().and_then(|it| it["format"].as_u64());
-            ensure!(
-                format <= Some(FORMAT_VERSION.into()),
-                "the slice {name} is stored in a newer format; upgrade tpud"
-            );
-            let theirs: SliceRecord =
-                serde_json::from_slice(stored).with_context(|| format!("{key} in etcd is damaged"))?;
-            ensure!(
-                theirs.hardware == hardware,
-                "{host_name} is refused: it is part of {hardware}, but the slice {name} is {}. Give another --slice or, \
-                 if that slice is gone, delete the keys under {} in etcd",
-                theirs.hardware,
-                self.key("")
-            );
-            Ok(theirs)
         };
-        let answer = answer.await?;
+        let answer = self.etcd.txn(put_unless_there).await?;
         let Some(stored) = answer.found(0) else { return Ok(Ok(ours.keys)) };
-        let theirs = check(&stored.value);
-        if let Some(older) = theirs.as_ref().ok().filter(|theirs| theirs.format < FORMAT_VERSION) {
+        let theirs = self.check_record(&stored.value, hardware, host_name);
+        if let Ok(older) = &theirs
+            && older.format < FORMAT_VERSION
+        {
             let raised = json::encode(&SliceRecord { keys: older.keys.clone(), ..ours });
             let compare = vec![Compare::revision(&key, stored.mod_revision)];
             self.etcd
@@ -114,6 +98,23 @@ impl Directory {
                 .await?;
         }
         Ok(theirs.map(|theirs| theirs.keys))
+    }
+
+    /// Reads what the first daemon has stored, and refuses a host that does not match it.
+    fn check_record(&self, stored: &[u8], hardware: &str, host_name: &str) -> anyhow::Result<SliceRecord> {
+        let name = &self.name;
+        let format = serde_json::from_slice::<serde_json::Value>(stored).ok().and_then(|it| it["format"].as_u64());
+        ensure!(format <= Some(FORMAT_VERSION.into()), "the slice {name} is stored in a newer format; upgrade tpud");
+        let theirs: SliceRecord =
+            serde_json::from_slice(stored).with_context(|| format!("{} in etcd is damaged", self.key("slice")))?;
+        ensure!(
+            theirs.hardware == hardware,
+            "{host_name} is refused: it is part of {hardware}, but the slice {name} is {}. Give another --slice or, \
+             if that slice is gone, delete the keys under {} in etcd",
+            theirs.hardware,
+            self.key("")
+        );
+        Ok(theirs)
     }
 
     /// With the revision at which it was stored, which is 0 if there is none.
@@ -174,13 +175,16 @@ impl Directory {
     pub async fn keep(&self, leader_lease: &LeaderLease, measured_at: i64) -> String {
         loop {
             tokio::time::sleep(RENEW_EVERY).await;
-            let (asked, due) = (Instant::now(), *leader_lease.valid_until.borrow());
+            let asked = Instant::now();
+            let due = *leader_lease.valid_until.borrow();
             let both = async { tokio::try_join!(self.etcd.keep_alive(leader_lease.lease), self.election()) };
             match tokio::time::timeout_at(due.into(), both).await {
                 Ok(Ok((_, election))) if election.measured_at != measured_at => {
                     return "there is a new measurement".into();
                 }
-                Ok(Ok((lease, _))) if lease.ttl > 0 => _ = leader_lease.valid_until.send_replace(asked + LEADER_TTL),
+                Ok(Ok((lease, _))) if lease.ttl > 0 => {
+                    leader_lease.valid_until.send_replace(asked + LEADER_TTL);
+                }
                 Ok(Ok(_)) => return "its etcd lease has lapsed".into(),
                 Ok(Err(status)) => return status.message().to_owned(),
                 Err(_) => return "etcd has not answered in time".into(),

@@ -19,7 +19,9 @@ use tpud_core::lease::{LeaseId, Process};
 
 use super::{Cluster, MemberState};
 use crate::{
-    convert, outage,
+    convert,
+    driver::HEADER_BYTES,
+    outage,
     server::{self, Caller, LARGEST_PROGRAM_REQUEST_BYTES, LARGEST_REQUEST_BYTES, Route, Router, Via},
     wire::peer::{LocateRequest, peer_service_client::PeerServiceClient},
 };
@@ -113,8 +115,8 @@ impl ClientRouter {
     /// `None` unless this is the word of a rank that runs here, and it has been stored.
     async fn keep_outcome(&self, caller: &Caller, asked: v1::ReleaseRequest) -> Option<http::Response<Body>> {
         let MemberState { agent, memory, .. } = &*self.member;
-        let (id, outcome) =
-            (convert::request::lease_id(&asked.lease_id).ok()?, convert::request::job_report(&asked).ok()?);
+        let id = convert::request::lease_id(&asked.lease_id).ok()?;
+        let outcome = convert::request::job_report(&asked).ok()?;
         let held = agent.ask(|agent| agent.logic.held()).await;
         let lease = held.leases.iter().find(|lease| lease.id == id && !lease.ranks.is_empty() && asked.rank_only)?;
         caller.check_holds(lease, &asked.secret).ok()?;
@@ -166,12 +168,10 @@ impl ClientRouter {
         }
 
         let mut leader = PeerServiceClient::new(self.leader(ELECTION_PATIENCE).await?.channel.clone());
-        let located = leader.locate(LocateRequest { lease_id }).await.map_err(|status| {
-            match tpud_api::is_broken_connection(&status) {
-                true => outage::interrupted(),
-                false => status,
-            }
-        });
+        let located = leader
+            .locate(LocateRequest { lease_id })
+            .await
+            .map_err(|status| if tpud_api::is_broken_connection(&status) { outage::interrupted() } else { status });
         let address: SocketAddr = located?.get_ref().address.parse().map_err(|_| Status::internal("a bad address"))?;
         let mut hosts = self.hosts.lock();
         if hosts.len() == MOST_REMEMBERED_HOSTS {
@@ -190,11 +190,11 @@ impl ClientRouter {
         address: SocketAddr,
         closed: CancellationToken,
     ) -> Result<http::Response<Body>, Status> {
-        let mut onward = http::Request::post(request.uri().path())
+        let onward = http::Request::post(request.uri().path())
             .version(http::Version::HTTP_2)
             .header(http::header::CONTENT_TYPE, "application/grpc")
-            .header(http::header::TE, "trailers");
-        onward = onward.header(Caller::HEADER, caller.to_header(via));
+            .header(http::header::TE, "trailers")
+            .header(Caller::HEADER, caller.to_header(via));
         let onward = onward.body(request.into_body()).map_err(|cause| Status::internal(cause.to_string()))?;
         let passage = self.member.lanes.enter(&self.cluster.keys, caller.into(), address)?;
         let Some(Ok(response)) = closed.run_until_cancelled(passage.channel().oneshot(onward)).await else {
@@ -241,17 +241,23 @@ fn decoded<M: Message + Default>(first: Option<Bytes>) -> M {
     first.and_then(|first| M::decode(first).ok()).unwrap_or_default()
 }
 
-/// Reads a call's first message, and leaves it to be read again.
+/// Where the first message ends, once its header has arrived.
+fn end_of_message(read: &[u8]) -> Option<usize> {
+    let [_is_compressed, length @ ..] = *read.first_chunk::<HEADER_BYTES>()?;
+    Some(HEADER_BYTES + u32::from_be_bytes(length) as usize)
+}
+
+/// Reads a call's first message, and leaves it to be read again. It waits for none of more than `most` bytes.
 async fn peek(request: &mut http::Request<Body>, most: usize) -> Option<Bytes> {
-    let (mut rest, mut read) = (std::mem::take(request.body_mut()), BytesMut::new());
-    let end_of = |read: &[u8]| Some(5 + u32::from_be_bytes(*read.get(1..)?.first_chunk()?) as usize);
-    while end_of(&read).is_none_or(|end| read.len() < end && end <= 5 + most)
+    let mut rest = std::mem::take(request.body_mut());
+    let mut read = BytesMut::new();
+    while end_of_message(&read).is_none_or(|end| read.len() < end && end <= HEADER_BYTES + most)
         && let Some(Ok(frame)) = rest.frame().await
     {
         read.extend_from_slice(frame.data_ref().map_or(&[], Bytes::as_ref));
     }
     let read = read.freeze();
-    let message = end_of(&read).filter(|&end| end <= read.len()).map(|end| read.slice(5..end));
+    let message = end_of_message(&read).filter(|&end| end <= read.len()).map(|end| read.slice(HEADER_BYTES..end));
     *request.body_mut() =
         Body::new(StreamBody::new(stream::iter([Ok(Frame::data(read))]).chain(BodyStream::new(rest))));
     message

@@ -28,10 +28,12 @@ pub struct Keys {
 
 impl Keys {
     pub fn generate() -> anyhow::Result<Self> {
-        let (mut authority, authority_key) = (CertificateParams::default(), KeyPair::generate()?);
+        let authority_key = KeyPair::generate()?;
+        let mut authority = CertificateParams::default();
         authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         authority.distinguished_name.push(DnType::CommonName, "tpud slice");
-        let (mut peer, key) = (CertificateParams::new([NAME.to_owned()])?, KeyPair::generate()?);
+        let key = KeyPair::generate()?;
+        let mut peer = CertificateParams::new([NAME.to_owned()])?;
         peer.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
         Ok(Self {
             authority: authority.self_signed(&authority_key)?.pem(),

@@ -43,7 +43,8 @@ pub struct Lanes(Mutex<HashMap<(Payer, SocketAddr), Arc<Lane>>>);
 
 impl Lanes {
     pub fn enter(&self, keys: &Keys, payer: Payer, address: SocketAddr) -> Result<Passage, Status> {
-        let (mut lanes, key) = (self.0.lock(), (payer, address));
+        let mut lanes = self.0.lock();
+        let key = (payer, address);
         if let Some(lane) = lanes.get(&key) {
             return Ok(Passage(lane.clone()));
         }

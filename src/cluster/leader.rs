@@ -74,12 +74,8 @@ async fn serve(
 ) -> anyhow::Result<()> {
     let platform = &member.shared.platform;
     let compactor = Compactor::new(cluster.directory.etcd.clone(), member.shared.uncompacted.clone());
-    let Some(Ok(loaded)) = stop
-        .run_until_cancelled(Store::of_slice(term, compactor, platform.clone(), member.shared.limits.history_mib))
-        .await
-    else {
-        return Ok(());
-    };
+    let load = Store::of_slice(term, compactor, platform.clone(), member.shared.limits.history_mib);
+    let Some(Ok(loaded)) = stop.run_until_cancelled(load).await else { return Ok(()) };
     let (store, records) =
         loaded.map_err(|error| error.context(format!("cannot use the slice {}", cluster.directory.name)))?;
     let roster = Roster::new(vec![None; platform.topology.hosts().len()]);
@@ -90,7 +86,8 @@ async fn serve(
         return Ok(());
     }
 
-    let (coordinator, closing) = (task.handle(), CancellationToken::new());
+    let coordinator = task.handle();
+    let closing = CancellationToken::new();
     let prober = Arc::new(SliceProber { cluster: cluster.clone(), roster: roster.clone(), last: Default::default() });
     let shared = Shared {
         coordinator: coordinator.clone(),
@@ -117,8 +114,9 @@ async fn serve(
         }
     };
     let ask_keepers = keepers::keep_asking(&leading.coordinator, member.policy.host_lost_after);
-    let chores =
-        async { tokio::join!(leading.warm_up(), leading.keep_sharing(&shared), measure, ask_keepers, alert(member)) };
+    let chores = async {
+        tokio::join!(leading.warm_up(), leading.keep_sharing(&shared), measure, ask_keepers, gauge_compaction(member))
+    };
     tokio::select! {
         ended = tokio::spawn(task.run(stop.clone())) => ended?,
         _ = chores => unreachable!("sharing goes on for ever"),
@@ -130,7 +128,8 @@ async fn serve(
     Ok(())
 }
 
-async fn alert(member: &MemberState) {
+/// Keeps the metric that says whether etcd refuses to compact.
+async fn gauge_compaction(member: &MemberState) {
     let mut uncompacted = member.shared.uncompacted.subscribe();
     uncompacted.mark_changed();
     while uncompacted.changed().await.is_ok() {
@@ -152,9 +151,8 @@ impl LeaderTerm {
     }
 
     async fn until_warm(&self) {
-        self.stop
-            .run_until_cancelled(async { drop(self.is_warm.subscribe().wait_for(|&is_warm| is_warm).await) })
-            .await;
+        let mut is_warm = self.is_warm.subscribe();
+        self.stop.run_until_cancelled(is_warm.wait_for(|&is_warm| is_warm)).await;
     }
 
     async fn keep_sharing(&self, shared: &Shared) {
@@ -173,7 +171,9 @@ impl LeaderTerm {
         // Before then it would show hosts as silent that are not.
         if *self.is_warm.borrow() {
             let inventory = bytes::Bytes::from(whole(&shared.platform, &self.coordinator.snapshot()).encode_to_vec());
-            self.roster.borrow().iter().flatten().for_each(|session| session.send(Kind::Inventory(inventory.clone())));
+            for session in self.roster.borrow().iter().flatten() {
+                session.send(Kind::Inventory(inventory.clone()));
+            }
         }
     }
 }

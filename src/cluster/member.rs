@@ -17,7 +17,8 @@ const POLL_EVERY_PER_HOST: Duration = Duration::from_micros(500);
 pub async fn run(cluster: Arc<Cluster>, member: Arc<MemberState>, stop: CancellationToken) -> anyhow::Result<()> {
     let pause = POLL_EVERY + POLL_EVERY_PER_HOST * member.shared.platform.topology.hosts().len() as u32;
     // Our own session ends before our term does, so that we can say goodbye.
-    let (mut term, end_term) = (JoinSet::new(), CancellationToken::new());
+    let end_term = CancellationToken::new();
+    let mut term = JoinSet::new();
     let outcome = loop {
         if let Some(ended) = term.try_join_next() {
             ended??;
@@ -25,16 +26,20 @@ pub async fn run(cluster: Arc<Cluster>, member: Arc<MemberState>, stop: Cancella
         let Some(found) = stop.run_until_cancelled(find_leader(&cluster, &member, &mut term, &end_term)).await else {
             break Ok(());
         };
-        let unreached = found.as_ref().err().map(|status| status.message().to_owned());
-        let was = member.set_leader_status(unreached.clone().map_or(LeaderStatus::Searching, LeaderStatus::NoQuorum));
-        if let Some(why) = unreached.filter(|_| !matches!(was, LeaderStatus::NoQuorum(_))) {
-            tracing::warn!(why, "no quorum; running jobs go on, and nothing is granted");
+        if let Err(status) = &found {
+            let why = status.message();
+            let before = member.set_leader_status(LeaderStatus::NoQuorum(why.to_owned()));
+            if !matches!(before, LeaderStatus::NoQuorum(_)) {
+                tracing::warn!(why, "no quorum; running jobs go on, and nothing is granted");
+            }
+        } else {
+            member.set_leader_status(LeaderStatus::Searching);
         }
 
         if let Ok(Some(Leader { address, .. })) = found
             && let Some(Ok(channel)) = stop.run_until_cancelled(cluster.keys.endpoint(address)?.connect()).await
         {
-            match member_session::run(&cluster, &member, (address, channel), &stop).await {
+            match member_session::run(&cluster, &member, address, channel, &stop).await {
                 Ok(()) => break Ok(()),
                 Err(status) if matches!(status.code(), Code::AlreadyExists | Code::FailedPrecondition) => {
                     break Err(status);

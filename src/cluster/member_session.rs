@@ -27,7 +27,8 @@ struct MemberSession<'a> {
     cluster: &'a Arc<Cluster>,
     member: &'a MemberState,
     codec: RecordCodec,
-    leader: (SocketAddr, Channel),
+    leader_address: SocketAddr,
+    channel: Channel,
     /// Forwarded calls end with the session, so that the leader can tell from it whether one was hung up.
     closed: CancellationToken,
     answers: JoinSet<peer::Answer>,
@@ -37,13 +38,16 @@ struct MemberSession<'a> {
 pub async fn run(
     cluster: &Arc<Cluster>,
     member: &MemberState,
-    leader: (SocketAddr, Channel),
+    leader_address: SocketAddr,
+    channel: Channel,
     stop: &CancellationToken,
 ) -> Result<(), Status> {
-    let mut client = PeerServiceClient::new(leader.1.clone()).max_decoding_message_size(usize::MAX);
-    let (codec, closed) = (RecordCodec::new(member.shared.platform.clone()), CancellationToken::new());
+    let mut client = PeerServiceClient::new(channel.clone()).max_decoding_message_size(usize::MAX);
+    let codec = RecordCodec::new(member.shared.platform.clone());
+    let closed = CancellationToken::new();
     let _closes = closed.clone().drop_guard();
-    let mut session = MemberSession { cluster, member, codec, leader, closed, answers: JoinSet::new() };
+    let mut session =
+        MemberSession { cluster, member, codec, leader_address, channel, closed, answers: JoinSet::new() };
 
     let (reports, mut outbox) = mpsc::unbounded_channel();
     // If the session has broken, the next one says the same.
@@ -104,13 +108,13 @@ impl MemberSession<'_> {
             Some(Order::Welcome(peer::Welcome { session, .. })) => {
                 let noted = cluster.marker.write(&cluster.discovery.settings.state_dir);
                 noted.map_err(|cause| error!(FAILED_PRECONDITION, "cannot write to the state folder: {cause}"))?;
-                let ((address, channel), closed) = (self.leader.clone(), self.closed.clone());
-                member.set_leader_status(LeaderStatus::Leader(Arc::new(LeaderLink {
-                    address,
-                    channel,
+                let link = LeaderLink {
+                    address: self.leader_address,
+                    channel: self.channel.clone(),
                     session,
-                    closed,
-                })));
+                    closed: self.closed.clone(),
+                };
+                member.set_leader_status(LeaderStatus::Leader(Arc::new(link)));
             }
             Some(Order::Assignment(assignment)) => {
                 let assignment = protocol::decode_assignment(&self.codec, assignment)?;
@@ -122,9 +126,10 @@ impl MemberSession<'_> {
                     if !measure {
                         return peer::Answer { number, measured: None };
                     }
-                    let measured = cluster.discovery.measure_worker(&cluster.boot_id).await;
-                    let measured =
-                        measured.map_or_else(Measured::Failure, |it| Measured::MeasurementJson(json::encode(&it)));
+                    let measured = match cluster.discovery.measure_worker(&cluster.boot_id).await {
+                        Ok(measurement) => Measured::MeasurementJson(json::encode(&measurement)),
+                        Err(why) => Measured::Failure(why),
+                    };
                     peer::Answer { number, measured: Some(measured) }
                 });
             }

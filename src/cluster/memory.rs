@@ -57,10 +57,11 @@ impl Memory {
         let Recollection { held, outcomes } = agent.ask(|agent| agent.logic.recollection()).await;
         let held = protocol::encode_assignment(&self.codec, &held);
         let status = |(key, outcome)| encode_status(&key, &Status { outcome: Some(outcome), ..Status::default() });
-        let now: (_, Vec<_>) = (held.duties.clone(), outcomes.into_iter().map(status).collect());
+        let statuses: Vec<_> = outcomes.into_iter().map(status).collect();
+        let now = (held.duties.clone(), statuses.clone());
         if now != *written {
-            let (path, stored) =
-                (self.path.clone(), peer::Memory { format: FORMAT_VERSION, held: Some(held), statuses: now.1.clone() });
+            let path = self.path.clone();
+            let stored = peer::Memory { format: FORMAT_VERSION, held: Some(held), statuses };
             tokio::task::spawn_blocking(move || durable_file::replace(&path, &stored.encode_to_vec())).await??;
             *written = now;
         }

@@ -157,15 +157,16 @@ impl Cluster {
         let marker = SliceMarker::check(&discovery.settings.state_dir, Some(&slice))?;
         let (_, platform) = discovery.member_platform(None)?;
         let hardware = format!("{} ({} chips)", platform.hardware(), platform.topology.chip_bounds);
-        let (directory, host_name) =
-            (Directory { etcd, name: slice }, platform.host_name(platform.topology.local_host()));
+        let host_name = platform.host_name(platform.topology.local_host());
+        let directory = Directory { etcd, name: slice };
         let keys = patiently(async || directory.register(&hardware, &host_name).await).await??;
 
         let address = match peer_listen {
             Some(written) => listen::resolve(&written)?,
             None => {
-                (address_towards(&directory.etcd).context("cannot tell this host's address; give --peer-listen")?, 0)
-                    .into()
+                let ip =
+                    address_towards(&directory.etcd).context("cannot tell this host's address; give --peer-listen")?;
+                SocketAddr::new(ip, 0)
             }
         };
         ensure!(
@@ -216,7 +217,8 @@ impl Cluster {
     pub async fn join(
         self: &Arc<Self>,
         shared: Shared,
-        (policy, measured_at): (Policy, i64),
+        policy: Policy,
+        measured_at: i64,
         metrics: Arc<Metrics>,
         mut folder: Folder,
         stop: CancellationToken,
@@ -226,14 +228,13 @@ impl Cluster {
             Memory::open(&self.discovery.settings.state_dir, RecordCodec::new(shared.platform.clone()))?;
         recollection.held.last_fence = recollection.held.last_fence.max(folder.check_idle()?);
         let agent = AgentHandle::spawn(Agent::new(shared.platform.clone(), watch, shared.hosted.clone(), recollection));
-        let (leader_status, leading) = (watch::Sender::new(LeaderStatus::Searching), watch::Sender::new(None));
         let member = Arc::new(MemberState {
             shared,
             policy,
             metrics,
             measured_at,
-            leader_status,
-            leading,
+            leader_status: watch::Sender::new(LeaderStatus::Searching),
+            leading: watch::Sender::new(None),
             last_inventory: Mutex::default(),
             agent,
             memory,
@@ -267,9 +268,10 @@ impl Membership {
     /// Waits a while for the first session, so that a daemon that is refused says so before it says that it serves.
     pub async fn joined(&mut self) -> anyhow::Result<()> {
         let mut leader_status = self.member.leader_status.subscribe();
+        let has_leader = leader_status.wait_for(|status| matches!(status, LeaderStatus::Leader(_)));
         tokio::select! {
             ended = &mut self.task => ended?,
-            _ = tokio::time::timeout(JOIN_PATIENCE, leader_status.wait_for(|leader_status| matches!(leader_status, LeaderStatus::Leader(_)))) => Ok(()),
+            _ = tokio::time::timeout(JOIN_PATIENCE, has_leader) => Ok(()),
         }
     }
 

@@ -32,10 +32,11 @@ pub struct Service {
 impl Service {
     /// What is reported under the roster's lock reaches the coordinator in the order in which sessions come and go.
     fn admit(&self, host: &Host, hello: &Hello, session: &Arc<Session>) -> Result<()> {
-        let (coordinator, mut outcome) = (&self.shared.coordinator, Ok(()));
+        let coordinator = &self.shared.coordinator;
         let codec = RecordCodec::new(self.shared.platform.clone());
         let held = protocol::decode_assignment(&codec, hello.held.clone().unwrap_or_default())?;
         let greeting = Arc::new(Greeting { session: session.id, boot_id: hello.boot_id.as_str().into(), held });
+        let mut outcome = Ok(());
         self.roster.send_modify(|sessions| {
             if let Some(other) = sessions[host.id].as_ref().filter(|other| other.instance != hello.instance) {
                 let Hello { host_name, machine_name, .. } = hello;
@@ -46,7 +47,9 @@ impl Service {
                 ));
                 return;
             }
-            sessions[host.id].replace(session.clone()).inspect(|earlier| earlier.closed.cancel());
+            if let Some(earlier) = sessions[host.id].replace(session.clone()) {
+                earlier.closed.cancel();
+            }
             if let Some(members) = &self.shared.platform.members {
                 members.addresses.write()[host.id] = Some(match session.address.ip() {
                     ip if ip.is_ipv6() => format!("[{ip}]"),
@@ -54,8 +57,8 @@ impl Service {
                 });
             }
             coordinator.report(Event::HostJoined { host: host.id, greeting });
-            coordinator
-                .report(Event::Viewed { host: host.id, view: Arc::new(hello.view.clone().unwrap_or_default().into()) });
+            let view = Arc::new(hello.view.clone().unwrap_or_default().into());
+            coordinator.report(Event::Viewed { host: host.id, view });
         });
         outcome
     }

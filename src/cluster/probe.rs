@@ -70,7 +70,8 @@ impl SliceProber {
             return Err(failures.iter().take(4).join("; "));
         }
 
-        let (new, directory) = (SliceMeasurement::new(measured)?, &self.cluster.directory);
+        let new = SliceMeasurement::new(measured)?;
+        let directory = &self.cluster.directory;
         let store = async {
             let (known, measured_at) = directory.measurement().await?;
             let is_new = known.as_ref() != Some(&new);
@@ -88,12 +89,18 @@ impl Prober for SliceProber {
     async fn probe(&self, platform: &Platform, coordinator: &Coordinator, wait: Duration) -> Result<bool, Status> {
         let mut last = match self.last.try_lock() {
             Ok(last) => last,
-            Err(_) => match self.last.lock().await {
-                last if last.is_none() => last,
-                last => return last.clone().expect("just checked"),
-            },
+            Err(_) => {
+                let last = self.last.lock().await;
+                // There is no outcome if the run that we have waited for was called off.
+                if let Some(outcome) = &*last {
+                    return outcome.clone();
+                }
+                last
+            }
         };
         *last = None;
-        last.insert(discovery::under_lease(platform, coordinator, wait, self.measure(platform)).await).clone()
+        let outcome = discovery::under_lease(platform, coordinator, wait, self.measure(platform)).await;
+        *last = Some(outcome.clone());
+        outcome
     }
 }

@@ -24,6 +24,10 @@ impl Agents for RemoteAgents {
     }
 
     fn welcome(&mut self, host: usize, session: u64) {
-        self.roster.borrow()[host].iter().filter(|current| current.id == session).for_each(|current| current.welcome());
+        if let Some(current) = &self.roster.borrow()[host]
+            && current.id == session
+        {
+            current.welcome();
+        }
     }
 }

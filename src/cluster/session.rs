@@ -74,7 +74,8 @@ impl Session {
 
     /// `None` if the session closes first.
     pub async fn ask(&self, measure: bool) -> Option<Answer> {
-        let (number, (answer, answered)) = (self.last_question.fetch_add(1, Relaxed), oneshot::channel());
+        let number = self.last_question.fetch_add(1, Relaxed);
+        let (answer, answered) = oneshot::channel();
         self.questions.lock().insert(number, answer);
         self.send(Kind::Question(peer::Question { number, measure }));
         self.closed.run_until_cancelled(answered).await?.ok()

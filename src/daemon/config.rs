@@ -279,16 +279,8 @@ impl Config {
         // `self` and a name for the loader to find are not paths.
         let libraries =
             self.library.iter_mut().filter(|name| name.components().count() > 1 || folder.join(name).exists());
-        for path in self
-            .state_dir
-            .iter_mut()
-            .chain(&mut self.credentials)
-            .chain(&mut self.sysroot)
-            .chain(&mut self.etcd_identity)
-            .chain(&mut self.driver_path)
-            .chain(socket)
-            .chain(libraries)
-        {
+        let folders = [&mut self.state_dir, &mut self.credentials, &mut self.sysroot, &mut self.etcd_identity];
+        for path in folders.into_iter().flatten().chain(&mut self.driver_path).chain(socket).chain(libraries) {
             let in_home = path.strip_prefix("~").ok().and_then(|rest| Some(env::home_dir()?.join(rest)));
             *path = in_home.unwrap_or_else(|| folder.join(&path));
         }
@@ -327,8 +319,11 @@ impl Config {
         ensure!(self.etcd.is_empty() == self.slice.is_none(), "--etcd and --slice go together");
         let Some(slice) = &self.slice else { return Ok(None) };
         let tls = self.etcd_identity.as_deref().map(Identity::load).transpose()?.map(|identity| identity.tls());
-        let (etcd, peer_listen) = (Etcd::new(&self.etcd, tls)?, self.peer_listen.clone());
-        Ok(Some(cluster::Settings { etcd, slice: slice.trim().to_lowercase(), peer_listen }))
+        Ok(Some(cluster::Settings {
+            etcd: Etcd::new(&self.etcd, tls)?,
+            slice: slice.trim().to_lowercase(),
+            peer_listen: self.peer_listen.clone(),
+        }))
     }
 
     /// The inner error says why there is none.
@@ -342,6 +337,7 @@ impl Config {
     }
 
     pub fn policy(&self) -> Policy {
+        let half_life = self.fair_share_half_life.map_or(Duration::from_hours(7 * 24), |span| span.0);
         Policy {
             notice: self.notice.map_or(Duration::from_secs(30), |span| span.0),
             chips_per_user: self.chips_per_user,
@@ -351,8 +347,7 @@ impl Config {
             host_lost_after: self.limits.host_silence.0,
             max_time: self.max_time.map(|span| span.0),
             idle_limit: self.idle_limit.map(|span| span.0),
-            half_life: Some(self.fair_share_half_life.map_or(Duration::from_hours(7 * 24), |span| span.0))
-                .filter(|it| !it.is_zero()),
+            half_life: (!half_life.is_zero()).then_some(half_life),
         }
     }
 

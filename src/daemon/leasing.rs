@@ -77,33 +77,40 @@ impl Leasing {
 
         // So that a user database which is away as we start costs nobody their name.
         for owner in task.handle().snapshot().leases_after(0).map(|lease| &lease.request.owner) {
-            owner.unix_user().inspect(|user| host::users::remember(user.uid, owner.name()));
+            if let Some(user) = owner.unix_user() {
+                host::users::remember(user.uid, owner.name());
+            }
             if config.enforce {
-                // It is then known by the time that a waiter is back.
-                let _ = host::users::uid_of(owner, platform.rank_of(platform.topology.local_host()));
+                // This starts the look-up, so that the uid is known by the time that a waiter is back.
+                let _ = host::users::uid_of(owner, platform.local_rank());
             }
         }
 
-        let (shared, stop) = (shared(daemon, registry, platform, task.handle(), boot_id), CancellationToken::new());
+        let shared = shared(daemon, registry, platform, task.handle(), boot_id);
+        let stop = CancellationToken::new();
         let running = task.run(stop.clone());
         Ok(Self { shared, role: Role::Alone(tokio::spawn(running.map(Ok))), stop })
     }
 
     async fn as_member(daemon: &Daemon, folder: Folder, cluster: &Arc<Cluster>, boot_id: &str) -> anyhow::Result<Self> {
         let (registry, platform, measured_at) = cluster.platform().await?;
-        let (policy, stop) = (daemon.config.policy(), CancellationToken::new());
+        let policy = daemon.config.policy();
+        let stop = CancellationToken::new();
         let absent =
             Coordinator::absent(Machine::new(Grid::new(&platform.topology), 0..0, Hosts::Alone(0), policy.clone(), 0));
         let boot_id = boot_of(&platform.host_name(platform.topology.local_host()), boot_id);
         let shared = shared(daemon, registry, platform, absent, boot_id);
-        let joining = cluster.join(shared.clone(), (policy, measured_at), daemon.metrics.clone(), folder, stop.clone());
+        let joining = cluster.join(shared.clone(), policy, measured_at, daemon.metrics.clone(), folder, stop.clone());
         Ok(Self { role: Role::Member(joining.await?), shared, stop })
     }
 
     /// Returns once each part that the daemon cannot do without has answered.
     pub fn pulse(&self) -> impl AsyncFn() + use<> {
-        let (alone, member) =
-            (self.shared.coordinator.clone(), self.membership().map(|it| (it.coordinator(), it.agent())));
+        let alone = self.shared.coordinator.clone();
+        let member = match &self.role {
+            Role::Alone(_) => None,
+            Role::Member(membership) => Some((membership.coordinator(), membership.agent())),
+        };
         async move || {
             let coordinator = member.as_ref().map_or_else(|| alone.clone(), |(leading, _)| leading());
             // A refusal is an answer: a restart would not mend a full disk, and a member that does not lead has none.
@@ -112,10 +119,6 @@ impl Leasing {
                 agent.ask(|_| ()).await;
             }
         }
-    }
-
-    fn membership(&self) -> Option<&Membership> {
-        if let Role::Member(membership) = &self.role { Some(membership) } else { None }
     }
 
     /// Returns only if something has gone wrong, or after `stop`.

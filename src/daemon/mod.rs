@@ -8,9 +8,9 @@ mod systemd;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::anyhow;
+use anyhow::bail;
 pub use config::Config;
-use futures_util::{FutureExt, future::OptionFuture};
+use futures_util::FutureExt;
 use sd_notify::NotifyState;
 pub use sockets::Addresses;
 use tokio::{
@@ -45,7 +45,8 @@ struct Daemon {
 
 /// Serves until SIGTERM or SIGINT. `ready` is called once clients can connect.
 pub async fn run(config: Config, ready: impl FnOnce(&Platform, &Addresses)) -> anyhow::Result<()> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let mut asked_to_stop = futures_util::future::select(terminate.recv().boxed(), interrupt.recv().boxed());
     let (daemon, mut serving) = tokio::select! {
         started = start(config, signal(SignalKind::hangup())?) => started?,
@@ -63,7 +64,10 @@ pub async fn run(config: Config, ready: impl FnOnce(&Platform, &Addresses)) -> a
             () = daemon.discovery.remeasured() => tracing::info!("taking up the newly measured topology"),
             () = systemd::feed_watchdog(serving.leasing.pulse()) => {}
             // Serving on without it would acknowledge nothing and expire nothing. A restart loses no lease.
-            ended = serving.leasing.ended() => return ended.and(Err(anyhow!("cannot tell what has been stored; check the disk and the state folder"))),
+            ended = serving.leasing.ended() => {
+                ended?;
+                bail!("cannot tell what has been stored; check the disk and the state folder");
+            }
         }
         // To clients this is a restart, but the sockets stay open.
         serving.stop().await?;
@@ -71,7 +75,9 @@ pub async fn run(config: Config, ready: impl FnOnce(&Platform, &Addresses)) -> a
     }
     tracing::info!("stopping");
     systemd::tell(NotifyState::Stopping).await;
-    daemon.cluster.iter().for_each(|cluster| cluster.is_leaving.cancel());
+    if let Some(cluster) = &daemon.cluster {
+        cluster.is_leaving.cancel();
+    }
     let stopped = serving.stop().await;
     daemon.hosted.stop_all().await;
     stopped
@@ -80,19 +86,24 @@ pub async fn run(config: Config, ready: impl FnOnce(&Platform, &Addresses)) -> a
 async fn start(config: Config, hang_up: Signal) -> anyhow::Result<(Daemon, Serving)> {
     // Whatever can be wrong with the settings is found before any library touches a chip.
     let credentials = config.credentials.as_deref().map(Credentials::load).transpose()?;
-    let (settings, slice) = (config.discovery()?, config.cluster()?);
+    let settings = config.discovery()?;
+    let slice = config.cluster()?;
     let mut folder = Folder::open(&settings.state_dir)?;
-    match slice {
-        Some(_) => _ = folder.check_idle()?,
-        None => _ = SliceMarker::check(&settings.state_dir, None)?,
+    // Neither joining a slice nor leaving one may strand live leases.
+    if slice.is_some() {
+        folder.check_idle()?;
+    } else {
+        SliceMarker::check(&settings.state_dir, None)?;
     }
     let mut sockets = Sockets::bind(&config)?;
     let discovery = Arc::new(Discovery::new(settings, &mut folder, slice.is_some()).await?);
     if discovery.manages_tpu_chips() {
         sockets.be_findable();
     }
-    let cluster =
-        OptionFuture::from(slice.map(|slice| Cluster::register(slice, discovery.clone()))).await.transpose()?;
+    let cluster = match slice {
+        Some(slice) => Some(Cluster::register(slice, discovery.clone()).await?),
+        None => None,
+    };
 
     let credentials = credentials.map(|loaded| watch::Sender::new(Arc::new(loaded)));
     let current = credentials.as_ref().map(watch::Sender::subscribe);
@@ -115,7 +126,8 @@ impl Daemon {
 }
 
 async fn measure_once(leasing: Leasing, discovery: &Discovery) -> anyhow::Result<()> {
-    let (platform, mut deadline) = (&leasing.shared.platform, discovery.settings.library_timeout);
+    let platform = &leasing.shared.platform;
+    let mut deadline = discovery.settings.library_timeout;
     if platform.topology.hosts().len() > 1 {
         deadline = deadline.min(PATIENCE_WITH_PEERS);
     }
@@ -134,8 +146,11 @@ async fn reload_credentials(mut hang_up: Signal, source: Option<(PathBuf, watch:
         };
         let folder = folder.clone();
         let loaded = tokio::task::spawn_blocking(move || Credentials::load(&folder)).await;
-        match loaded.unwrap_or_else(|panic| Err(panic.into())).map(|new| current.send_replace(Arc::new(new))) {
-            Ok(_) => tracing::info!("credentials reloaded"),
+        match loaded.unwrap_or_else(|panic| Err(panic.into())) {
+            Ok(new) => {
+                current.send_replace(Arc::new(new));
+                tracing::info!("credentials reloaded");
+            }
             Err(error) => tracing::error!(error = format!("{error:#}"), "credentials not reloaded; the old ones stay"),
         }
     }

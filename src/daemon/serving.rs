@@ -27,19 +27,21 @@ pub struct Serving {
 impl Serving {
     pub async fn start(daemon: &Daemon, mut leasing: Leasing) -> anyhow::Result<Self> {
         let Daemon { config, sockets, credentials, metrics, .. } = daemon;
-        let (stop, coordinator) = (leasing.shared.stop.clone(), leasing.shared.coordinator.clone());
+        let stop = leasing.shared.stop.clone();
+        let coordinator = leasing.shared.coordinator.clone();
         let (routes, health) = server::routes(Arc::new(leasing.shared.clone()))?;
         report_health(&health, ServingStatus::Serving).await;
 
         let mut limits = config.limits.clone();
         limits.connections = limits.connections.min(descriptors_for_connections()?);
         limits.connections_per_peer = limits.connections_per_peer.min(limits.connections.div_ceil(2));
-        let host = leasing.shared.platform.rank_of(leasing.shared.platform.topology.local_host());
+        let host = leasing.shared.platform.local_rank();
         let connections_for = |router, keepalive, limits: &Limits| {
             let gate = Gate::new(routes.clone(), router, host, limits, metrics.clone());
             Connections::new(gate, limits, keepalive, metrics.clone(), stop.clone())
         };
-        let (mut connections, mut router) = (Vec::new(), None);
+        let mut connections = Vec::new();
+        let mut router = None;
         let mut leader: scrape::Leader = Arc::new(move || coordinator.clone());
         if let (Role::Member(membership), Some(cluster)) = (&mut leasing.role, &daemon.cluster) {
             // Each user's forwarded calls have a connection to themselves, and that must hold all of them.
@@ -49,11 +51,14 @@ impl Serving {
             peers.listen_to_peers(cluster.listener.clone(), cluster.tls.clone());
             connections.push(peers);
             membership.joined().await?;
-            (router, leader) = (Some(membership.for_clients.clone()), Arc::new(membership.coordinator()));
+            router = Some(membership.for_clients.clone());
+            leader = Arc::new(membership.coordinator());
         }
 
         let clients = connections_for(router, config.keepalive(), &limits);
-        sockets.unix.iter().for_each(|socket| clients.listen_unix(socket.clone(), !config.no_socket_admins));
+        for socket in &sockets.unix {
+            clients.listen_unix(socket.clone(), !config.no_socket_admins);
+        }
         if let Some(listener) = sockets.tcp.clone() {
             clients.listen_tcp(listener, credentials.clone());
         }

@@ -62,7 +62,8 @@ impl Etcd {
                 url.scheme_str().is_none_or(|given| given.eq_ignore_ascii_case(scheme)),
                 "{written}: https goes with --etcd-identity, and http without"
             );
-            let (host, port) = (url.host().unwrap_or_default(), url.port_u16().unwrap_or(2379));
+            let host = url.host().unwrap_or_default();
+            let port = url.port_u16().unwrap_or(2379);
             ensure!(
                 tls.is_some() || is_loopback(host),
                 "{written}: an etcd beyond loopback needs TLS, since whoever can reach it is an admin of the slice. \
@@ -153,7 +154,8 @@ impl Etcd {
             let preferred = self.preferred.load(Relaxed);
             let (url, channel) = &self.members[preferred % self.members.len()];
             let attempt = async {
-                let (mut client, mut request) = (Grpc::new(channel.clone()), Request::new(message.clone()));
+                let mut client = Grpc::new(channel.clone());
+                let mut request = Request::new(message.clone());
                 // A member that is cut off from the rest then refuses at once.
                 request.metadata_mut().insert("hasleader", "true".parse().expect("plain ASCII"));
                 client.ready().await.map_err(|cause| Status::from_error(cause.into()))?;
@@ -165,17 +167,17 @@ impl Etcd {
                 Ok(Err(status)) => status,
                 Err(_) => Status::unavailable("no answer"),
             };
-            let is_passing = tpud_api::is_broken_connection(&status)
+            let is_transient = tpud_api::is_broken_connection(&status)
                 || matches!(status.code(), Code::Unavailable | Code::DeadlineExceeded | Code::Unknown);
             // If another call has moved on already, that is as good.
             let _ = self.preferred.compare_exchange(preferred, preferred.wrapping_add(1), Relaxed, Relaxed);
-            if !is_passing || Instant::now() > give_up_at {
+            if !is_transient || Instant::now() > give_up_at {
                 let cause = if tpud_api::is_broken_connection(&status) {
                     tpud_api::root_cause(&status).to_string()
                 } else {
                     status.message().to_owned()
                 };
-                let code = if is_passing { Code::Unavailable } else { status.code() };
+                let code = if is_transient { Code::Unavailable } else { status.code() };
                 return Err(Status::new(code, format!("etcd at {url}: {cause}")));
             }
             sleep(Duration::from_millis(20)).await;
