@@ -67,6 +67,14 @@ struct Progress<T> {
     is_abandoned: bool,
 }
 
+/// What [`each`] shares with its threads.
+struct Batch<T, F> {
+    kind: &'static str,
+    work: F,
+    progress: Mutex<Progress<T>>,
+    thread_finished: Condvar,
+}
+
 /// Does some `kind` of work for each of many pids or uids. The answer lacks those that take longer than `patience`.
 pub fn each<T: Send + 'static>(
     kind: &'static str,
@@ -77,18 +85,20 @@ pub fn each<T: Send + 'static>(
     let stuck = STUCK.lock().clone();
     let waiting = items.into_iter().filter(|&item| !stuck.contains(&(kind, item))).collect::<Vec<_>>().into_iter();
     let progress = Progress { waiting, running: BTreeSet::new(), done: BTreeMap::new(), is_abandoned: false };
-    let shared = Arc::new((Mutex::new(progress), Condvar::new(), work));
+    let batch = Arc::new(Batch { kind, work, progress: Mutex::new(progress), thread_finished: Condvar::new() });
 
-    let (mut progress, mut last_start) = (shared.0.lock(), Instant::now());
+    let mut progress = batch.progress.lock();
+    let mut last_start = Instant::now();
     let mut left_before = progress.waiting.len();
     while progress.waiting.len() > 0 || (!progress.running.is_empty() && last_start.elapsed() < patience) {
-        if progress.waiting.len() > 0 && progress.waiting.len() == left_before {
-            let shared = shared.clone();
+        let is_stalled = progress.waiting.len() > 0 && progress.waiting.len() == left_before;
+        if is_stalled {
+            let batch = batch.clone();
             // Without a thread, the next round tries again.
-            let _ = thread::Builder::new().spawn(move || work_through(kind, &shared.0, &shared.1, &shared.2));
+            let _ = thread::Builder::new().spawn(move || batch.work_through());
         }
         left_before = progress.waiting.len();
-        shared.1.wait_for(&mut progress, OVERTAKE_AFTER);
+        batch.thread_finished.wait_for(&mut progress, OVERTAKE_AFTER);
         if progress.waiting.len() < left_before {
             last_start = Instant::now();
         }
@@ -98,18 +108,20 @@ pub fn each<T: Send + 'static>(
     std::mem::take(&mut progress.done)
 }
 
-fn work_through<T>(kind: &'static str, progress: &Mutex<Progress<T>>, finished: &Condvar, work: impl Fn(u32) -> T) {
-    let mut progress = progress.lock();
-    while let Some(item) = progress.waiting.next() {
-        progress.running.insert(item);
-        let answer = parking_lot::MutexGuard::unlocked(&mut progress, || work(item));
-        progress.running.remove(&item);
-        progress.done.insert(item, answer);
-        if progress.is_abandoned {
-            STUCK.lock().remove(&(kind, item));
+impl<T, F: Fn(u32) -> T> Batch<T, F> {
+    fn work_through(&self) {
+        let mut progress = self.progress.lock();
+        while let Some(item) = progress.waiting.next() {
+            progress.running.insert(item);
+            let answer = parking_lot::MutexGuard::unlocked(&mut progress, || (self.work)(item));
+            progress.running.remove(&item);
+            progress.done.insert(item, answer);
+            if progress.is_abandoned {
+                STUCK.lock().remove(&(self.kind, item));
+            }
         }
+        self.thread_finished.notify_one();
     }
-    finished.notify_one();
 }
 
 #[cfg(test)]

@@ -29,10 +29,11 @@ impl<K: Hash + Eq + Clone> Quota<K> {
     pub fn take(self: &Arc<Self>, name: &K, amount: usize) -> Option<Permit<K>> {
         let mut used = self.used.lock();
         let total = used.get(name).unwrap_or(&0).saturating_add(amount);
-        (total <= self.limit).then(|| {
-            used.insert(name.clone(), total);
-            Permit { quota: self.clone(), name: name.clone(), amount }
-        })
+        if total > self.limit {
+            return None;
+        }
+        used.insert(name.clone(), total);
+        Some(Permit { quota: self.clone(), name: name.clone(), amount })
     }
 }
 
@@ -44,7 +45,8 @@ impl<K: Hash + Eq + Clone> Permit<K> {
         let wanted = (*total - self.amount).saturating_add(amount);
         let fits = amount <= self.amount || wanted <= self.quota.limit;
         if fits {
-            (*total, self.amount) = (wanted, amount);
+            *total = wanted;
+            self.amount = amount;
         }
         fits
     }
@@ -53,9 +55,12 @@ impl<K: Hash + Eq + Clone> Permit<K> {
 impl<K: Hash + Eq> Drop for Permit<K> {
     fn drop(&mut self) {
         let mut used = self.quota.used.lock();
-        match used.get_mut(&self.name) {
-            Some(total) if *total > self.amount => *total -= self.amount,
-            _ => _ = used.remove(&self.name),
+        if let Some(total) = used.get_mut(&self.name)
+            && *total > self.amount
+        {
+            *total -= self.amount;
+        } else {
+            used.remove(&self.name);
         }
     }
 }

@@ -57,16 +57,13 @@ struct Authority {
     issuer: Issuer<'static, KeyPair>,
 }
 
-fn read(folder: &Path, name: &str) -> anyhow::Result<String> {
-    read_text(&folder.join(name)).with_context(|| format!("cannot read {}", folder.join(name).display()))
-}
-
 impl Authority {
     /// Makes the folder and the authority, if they are not there.
     fn of(folder: &Path, name: &str) -> anyhow::Result<Self> {
         private_folder(folder)?;
         if !fs::exists(folder.join(AUTHORITY))? {
-            let (mut params, key) = (named(name, Vec::new())?, KeyPair::generate()?);
+            let mut params = named(name, Vec::new())?;
+            let key = KeyPair::generate()?;
             params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
             params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
             write(folder, AUTHORITY_KEY, &key.serialize_pem())?;
@@ -125,8 +122,9 @@ impl Authority {
 pub fn issue_for_etcd(folder: &Path, members: &[String]) -> anyhow::Result<[PathBuf; 2]> {
     use ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
     let folder = folder.join("etcd");
-    let (authority, [for_members, for_daemons]) =
-        (Authority::of(&folder, "tpud etcd authority")?, ["server", "client"].map(|it| folder.join(it)));
+    let authority = Authority::of(&folder, "tpud etcd authority")?;
+    let for_members = folder.join("server");
+    let for_daemons = folder.join("client");
     private_folder(&for_members)?;
     // A member is also its peers' client.
     authority.issue_server(&for_members, "etcd", members, &[ServerAuth, ClientAuth])?;
@@ -156,7 +154,8 @@ pub fn issue(folder: &Path, hosts: &[String], users: &[NewUser], replace: bool) 
             handouts.push(Handout { role, folder: None });
             continue;
         }
-        let (token, handout) = (secret::generate(), folder.join("users").join(name));
+        let token = secret::generate();
+        let handout = folder.join("users").join(name);
         let certificate = authority.issue_client(&handout, name)?;
         write(&handout, TOKEN, &token)?;
         let entry = [

@@ -141,21 +141,24 @@ impl Credentials {
     }
 }
 
+fn read(folder: &Path, name: &str) -> anyhow::Result<String> {
+    let path = folder.join(name);
+    read_text(&path).with_context(|| format!("cannot read {}", path.display()))
+}
+
 fn tls(folder: &Path) -> anyhow::Result<ServerConfig> {
     let unreadable = |name: &str| format!("cannot read {}", folder.join(name).display());
-    let read = |name: &str| read_text(&folder.join(name)).with_context(|| unreadable(name));
     let certificates = |name: &str| {
-        let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(read(name)?.as_bytes()).collect();
+        let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(read(folder, name)?.as_bytes()).collect();
         found.with_context(|| unreadable(name))
     };
     let provider = Arc::new(tokio_rustls::rustls::crypto::aws_lc_rs::default_provider());
     // Without an authority there are only tokens.
     let verifier = if fs::exists(folder.join(AUTHORITY))? {
         let mut roots = RootCertStore::empty();
-        certificates(AUTHORITY)?
-            .into_iter()
-            .try_for_each(|root| roots.add(root))
-            .with_context(|| unreadable(AUTHORITY))?;
+        for root in certificates(AUTHORITY)? {
+            roots.add(root).with_context(|| unreadable(AUTHORITY))?;
+        }
         WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
             .allow_unauthenticated()
             .build()
@@ -163,7 +166,8 @@ fn tls(folder: &Path) -> anyhow::Result<ServerConfig> {
     } else {
         WebPkiClientVerifier::no_client_auth()
     };
-    let key = PrivateKeyDer::from_pem_slice(read(SERVER_KEY)?.as_bytes()).with_context(|| unreadable(SERVER_KEY))?;
+    let key =
+        PrivateKeyDer::from_pem_slice(read(folder, SERVER_KEY)?.as_bytes()).with_context(|| unreadable(SERVER_KEY))?;
     let mut config = (ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()?
         .with_client_cert_verifier(verifier))

@@ -2,6 +2,7 @@
 
 use std::{fs, path::PathBuf, time::Duration};
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use tpud_core::topology::Shape;
 
@@ -37,6 +38,14 @@ impl Measurement {
             }
         }
         this
+    }
+
+    /// Why it lacks this platform.
+    pub fn why_no(&self, platform: &str) -> String {
+        if self.failures.is_empty() {
+            return format!("no library provides the platform {platform}");
+        }
+        self.failures.iter().map(|it| format!("{}: {}", it.library, it.reason)).join("; ")
     }
 
     pub fn has_platform(&self, name: &str) -> bool {

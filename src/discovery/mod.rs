@@ -148,18 +148,17 @@ impl Discovery {
     }
 
     async fn take_measurement(&self, deadline: Duration) -> Measurement {
-        // Where there is no TPU, libtpu would keep asking a metadata server that may not be there.
-        let skip_metadata = self.claimed.is_none().then(|| ("TPU_SKIP_MDS_QUERY".to_owned(), "1".to_owned()));
+        let mut variables = Changes::default();
+        if self.claimed.is_none() {
+            // Where there is no TPU, libtpu would keep asking a metadata server that may not be there.
+            variables.set.insert("TPU_SKIP_MDS_QUERY".to_owned(), "1".to_owned());
+        }
         let Settings { libraries, searching, .. } = &self.settings;
-        let mut measurement = Measurement::take(
-            libraries,
-            *searching,
-            &Changes { set: skip_metadata.into_iter().collect(), unset: Vec::new() },
-            deadline,
-        )
-        .await;
+        let mut measurement = Measurement::take(libraries, *searching, &variables, deadline).await;
         let of_tpu = measurement.surveys.iter_mut().find(|(_, survey)| survey.name.eq_ignore_ascii_case(TPU));
-        if let Some((claimed, (library, survey))) = self.claimed.as_ref().zip(of_tpu) {
+        if let Some(claimed) = &self.claimed
+            && let Some((library, survey)) = of_tpu
+        {
             numbering::reorder(&claimed.board, &mut survey.layout.local_devices);
             if let Ok(platform) = Platform::new(Source::Library(library.clone()), survey.clone())
                 && self.settings.pair_shape.is_none()
@@ -175,17 +174,15 @@ impl Discovery {
         let new = self.take_measurement(deadline).await;
         let mut known = self.measurement.lock();
         if !new.has_platform(platform) {
-            let reasons = new.failures.iter().map(|it| format!("{}: {}", it.library, it.reason)).join("; ");
+            let why = new.why_no(platform);
             if !known.has_platform(platform) {
                 *known = new;
             }
-            return Err(if reasons.is_empty() {
-                format!("no library provides the platform {platform}")
-            } else {
-                reasons
-            });
+            return Err(why);
         }
-        self.claimed.iter().for_each(|claimed| claimed.cache.write(&new));
+        if let Some(claimed) = &self.claimed {
+            claimed.cache.write(&new);
+        }
         let earlier = std::mem::replace(&mut *known, new);
         Ok((&earlier.surveys, &earlier.pairs) != (&known.surveys, &known.pairs))
     }
@@ -193,19 +190,19 @@ impl Discovery {
     /// What a library has said of the chips that this daemon manages, or else what is assumed of them.
     fn tpu_survey(&self) -> (LibrarySource, Survey) {
         let surveys = &self.measurement.lock().surveys;
-        surveys.iter().find(|(_, survey)| survey.name.eq_ignore_ascii_case(TPU)).cloned().unwrap_or_else(|| {
-            let Claimed { board, told, .. } = self.claimed.as_ref().expect("only asked where there are chips");
-            let unheard =
-                self.settings.libraries.iter().filter(|library| surveys.iter().all(|(heard, _)| heard != *library));
-            // A hosted lease may yet be able to load it.
-            let likeliest = unheard.min_by_key(|library| !library.path.as_ref().is_some_and(|path| path.exists()));
-            let usual = || LibrarySource { path: Some(search::FILE_NAME.into()), abi: None, options: Vec::new() };
-            let layout = assumed::layout(board, told);
-            (
-                likeliest.cloned().unwrap_or_else(usual),
-                Survey { name: TPU.to_owned(), version: String::new(), abi: None, layout },
-            )
-        })
+        if let Some(measured) = surveys.iter().find(|(_, survey)| survey.name.eq_ignore_ascii_case(TPU)) {
+            return measured.clone();
+        }
+        let Claimed { board, told, .. } = self.claimed.as_ref().expect("only asked where there are chips");
+        let is_unheard = |library: &&LibrarySource| surveys.iter().all(|(heard, _)| heard != *library);
+        let is_missing = |library: &&LibrarySource| !library.path.as_ref().is_some_and(|path| path.exists());
+        // A hosted lease may yet be able to load it.
+        let library = match self.settings.libraries.iter().filter(is_unheard).min_by_key(is_missing) {
+            Some(likeliest) => likeliest.clone(),
+            None => LibrarySource { path: Some(search::FILE_NAME.into()), abi: None, options: Vec::new() },
+        };
+        let layout = assumed::layout(board, told);
+        (library, Survey { name: TPU.to_owned(), version: String::new(), abi: None, layout })
     }
 
     fn links(&self) -> Variables {
@@ -221,7 +218,8 @@ impl Discovery {
 
     /// Every platform that is known, and the one to lease.
     pub fn platforms(&self) -> anyhow::Result<(Registry, Arc<Platform>)> {
-        let (settings, Measurement { mut surveys, failures, .. }) = (&self.settings, self.measurement.lock().clone());
+        let settings = &self.settings;
+        let Measurement { mut surveys, failures, .. } = self.measurement.lock().clone();
         if self.is_assumed() {
             surveys.insert(0, self.tpu_survey());
         }
@@ -229,9 +227,8 @@ impl Discovery {
         let mut registry = Registry { failures, ..Registry::default() };
         for (library, survey) in surveys {
             let platform = Platform::new(Source::Library(library.clone()), survey)?;
-            if let Err(error) =
-                registry.register(Platform { links: self.links(), is_lite_device: self.is_lite_device(), ..platform })
-            {
+            let platform = Platform { links: self.links(), is_lite_device: self.is_lite_device(), ..platform };
+            if let Err(error) = registry.register(platform) {
                 registry.failures.push(Failure { library: library.to_string(), reason: error.message });
             }
         }
@@ -253,8 +250,9 @@ impl Discovery {
                  To try tpud without a TPU: tpud serve --simulate v4-8"
             );
         }
-        let leased = match settings.platform.as_deref().or(self.claimed.as_ref().map(|_| TPU)) {
+        let leased = match &settings.platform {
             Some(name) => registry.named(name),
+            None if self.claimed.is_some() => registry.named(TPU),
             None => registry.default_platform(),
         };
         let leased = leased.context("cannot tell which platform to lease (--platform)")?.clone();
@@ -271,19 +269,23 @@ impl Discovery {
         };
         let subjects = subjects::of(platform, board, &stand_ins, &pairs)?;
         let nodes = subjects.iter().flat_map(|subject| subject.nodes.iter().flatten());
-        let (nodes, state_dir): (Vec<_>, _) = (nodes.map(|node| node.path.clone()).collect(), &self.settings.state_dir);
-        let guard = self.settings.enforce.then(|| Guard::start(&nodes, state_dir)).transpose()?;
-        if guard.is_none() {
-            guard::restore(&nodes, state_dir)?;
-        }
+        let nodes = nodes.map(|node| node.path.clone()).collect_vec();
+        let guard = if self.settings.enforce {
+            Some(Guard::start(&nodes, &self.settings.state_dir)?)
+        } else {
+            guard::restore(&nodes, &self.settings.state_dir)?;
+            None
+        };
         // A simulator has no business with the VM that it happens to run on.
         let is_in_a_cloud = !platform.is_simulated() || self.settings.sysroot != Path::new("/");
         let metadata = Metadata::if_allowed(&self.settings.sysroot).filter(|_| is_in_a_cloud);
         let warnings = self.warnings.get_or_init(|| cloud::watch(metadata)).clone();
-        let (numbering, sysroot) = (board.map(|board| board.numbering().clone()), self.settings.sysroot.clone());
+        let numbering = board.map(|board| board.numbering().clone());
+        let sysroot = self.settings.sysroot.clone();
         let platform = platform.clone();
         let look_at_the_bus = move || {
-            let (numbering, mut board) = (numbering.clone()?, Board::find(&sysroot)?);
+            let numbering = numbering.clone()?;
+            let mut board = Board::find(&sysroot)?;
             board.keep_numbering(numbering);
             subjects::of(&platform, Some(&board), &stand_ins, &pairs).ok()
         };

@@ -25,7 +25,8 @@ struct Stored {
 pub fn keep(board: &mut Board, folder: &mut Folder, is_in_slice: bool) -> anyhow::Result<()> {
     let earlier = read(folder).context("cannot use the stored addresses of the chips")?;
     let is_relied_on = is_in_slice || folder.has_leases_or_cordons();
-    let (found, expected) = (board.numbering().iter().flatten().count(), host_shape(board.chip_count()).volume());
+    let found = board.numbering().iter().flatten().count();
+    let expected = host_shape(board.chip_count()).volume();
     let is_same_kind_of_host = host_shape(earlier.len()).volume() == expected;
     if found > 0 && is_same_kind_of_host && (is_relied_on || found < expected) {
         board.keep_numbering(earlier.clone());
@@ -57,6 +58,8 @@ pub fn reorder(board: &Board, devices: &mut [LocalDevice]) {
     }
     for (place, device) in devices.iter_mut().sorted_by_key(|device| device.hardware_id).enumerate() {
         let renumbered = by_driver[place / per_chip] * per_chip + place % per_chip;
-        device.hardware_id = device.hardware_id.and(Some(renumbered as i32));
+        if let Some(hardware_id) = &mut device.hardware_id {
+            *hardware_id = renumbered as i32;
+        }
     }
 }

@@ -95,7 +95,9 @@ impl Discovery {
         } else {
             let (library, own) = self.tpu_survey();
             let mut layout = measured.map_or_else(|| slice.layout(worker_id), |measured| measured.layout(worker_id));
-            layout.assumed.extend(measured.is_none().then(|| LAYOUT.to_owned()));
+            if measured.is_none() {
+                layout.assumed.push(LAYOUT.to_owned());
+            }
             for device in &mut layout.local_devices {
                 device.unusable =
                     own.layout.local_devices.iter().find(|it| it.id == device.id).and_then(|it| it.unusable.clone());
@@ -113,10 +115,8 @@ impl Discovery {
             is_lite_device: self.is_lite_device(),
             ..platform
         });
-        Ok((
-            Registry { platforms: vec![platform.clone()], failures: self.measurement.lock().failures.clone() },
-            platform,
-        ))
+        let failures = self.measurement.lock().failures.clone();
+        Ok((Registry { platforms: vec![platform.clone()], failures }, platform))
     }
 
     /// Returns only if every other host of the slice does the same meanwhile.

@@ -31,8 +31,9 @@ pub fn watch(metadata: Option<Metadata>) -> watch::Receiver<Warnings> {
         ("upcoming-maintenance?alt=json&", |said| &mut said.upcoming),
     ];
     for (key, field) in keys {
-        let (metadata, warnings, said, mut etag) = (metadata.clone(), warnings.clone(), said.clone(), "0".to_owned());
+        let (metadata, warnings, said) = (metadata.clone(), warnings.clone(), said.clone());
         let follow = move || {
+            let mut etag = "0".to_owned();
             while !warnings.is_closed() {
                 if let Some(value) = metadata.next_value(key, &mut etag) {
                     let mut said = said.lock();
@@ -68,16 +69,17 @@ impl Said {
         let start = field(&["window_start_time", "windowStartTime"]);
         let is_ongoing = status.as_ref().is_some_and(|status| status.eq_ignore_ascii_case("ONGOING"));
         let is_terminating = self.event.trim().starts_with("TERMINATE");
-        let maintenance = match start {
-            _ if is_ongoing => Some("maintenance is under way".to_owned()),
-            _ if is_terminating => Some("the VM is about to be stopped for maintenance".to_owned()),
-            Some(start) => Some(format!("maintenance is planned from {start}")),
-            None if self.event.trim().starts_with("MIGRATE") => {
-                Some("the VM is about to be moved for maintenance".to_owned())
-            }
-            None => status
-                .filter(|status| status.eq_ignore_ascii_case("PENDING"))
-                .map(|_| "maintenance is planned".to_owned()),
+        let is_pending = status.is_some_and(|status| status.eq_ignore_ascii_case("PENDING"));
+        let maintenance = if is_ongoing {
+            Some("maintenance is under way".to_owned())
+        } else if is_terminating {
+            Some("the VM is about to be stopped for maintenance".to_owned())
+        } else if let Some(start) = start {
+            Some(format!("maintenance is planned from {start}"))
+        } else if self.event.trim().starts_with("MIGRATE") {
+            Some("the VM is about to be moved for maintenance".to_owned())
+        } else {
+            is_pending.then(|| "maintenance is planned".to_owned())
         };
         Warnings {
             is_preempted: self.preempted.trim().eq_ignore_ascii_case("TRUE"),

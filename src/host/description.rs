@@ -30,23 +30,37 @@ impl Description {
     /// May block for as long as the metadata server is given.
     pub fn read(sysroot: &Path) -> Self {
         let file = fs::read(sysroot.join("etc/tpu/tpu-env")).unwrap_or_default();
-        let variable =
-            |key: &str| LINKS.iter().find(|link| link.0 == key).map_or(format!("TPU_{key}"), |link| link.1.into());
-        let mut known = Self::from(|key| env::var(variable(key)).ok().filter(|_| !is_under_a_lease()));
-        known = known.or(Self::from_tpu_env(&String::from_utf8_lossy(&file)));
+        let known = Self::from_environment().or(Self::from_tpu_env(&String::from_utf8_lossy(&file)));
         let is_complete = known.accelerator_type.is_some() && known.shape.is_some() && known.worker_id.is_some();
-        let Some(metadata) = Metadata::if_allowed(sysroot).filter(|_| !is_complete) else { return known };
-        known.or(Self::from_tpu_env(&metadata.attribute("tpu-env").unwrap_or_default())).or(Self::from(
-            |key| match key {
-                "ACCELERATOR_TYPE" => metadata.attribute("accelerator-type"),
-                "WORKER_ID" => metadata.attribute("agent-worker-number"),
-                "TOPOLOGY" => node_label(&metadata.attribute("kube-labels")?, "cloud.google.com/gke-tpu-topology"),
-                _ => None,
-            },
-        ))
+        if is_complete {
+            return known;
+        }
+        let Some(metadata) = Metadata::if_allowed(sysroot) else { return known };
+        let known = known.or(Self::from_tpu_env(&metadata.attribute("tpu-env").unwrap_or_default()));
+        known.or(Self::from_attributes(&metadata))
     }
 
-    fn from(value_of: impl Fn(&str) -> Option<String>) -> Self {
+    fn from_environment() -> Self {
+        if is_under_a_lease() {
+            return Self::default();
+        }
+        Self::from_keys(|key| match LINKS.iter().find(|&&(link, _)| link == key) {
+            Some((_, variable)) => env::var(variable).ok(),
+            None => env::var(format!("TPU_{key}")).ok(),
+        })
+    }
+
+    fn from_attributes(metadata: &Metadata) -> Self {
+        Self::from_keys(|key| match key {
+            "ACCELERATOR_TYPE" => metadata.attribute("accelerator-type"),
+            "WORKER_ID" => metadata.attribute("agent-worker-number"),
+            "TOPOLOGY" => node_label(&metadata.attribute("kube-labels")?, "cloud.google.com/gke-tpu-topology"),
+            _ => None,
+        })
+    }
+
+    /// The keys are those of `tpu-env`.
+    fn from_keys(value_of: impl Fn(&str) -> Option<String>) -> Self {
         let get = |key| {
             let value = value_of(key)?;
             Some(value.trim().trim_matches(['\'', '"']).trim().to_owned()).filter(|value| !value.is_empty())
@@ -71,7 +85,7 @@ impl Description {
             (key.to_owned(), shlex::split(value).map_or_else(|| value.to_owned(), |words| words.join(" ")))
         });
         let values: HashMap<_, _> = pairs.collect();
-        Self::from(|key| values.get(key).cloned())
+        Self::from_keys(|key| values.get(key).cloned())
     }
 
     fn or(self, mut other: Self) -> Self {

@@ -23,8 +23,9 @@ pub type Variables = BTreeMap<String, String>;
 const FIRST_PROCESS_PORT: usize = 8471;
 const FIRST_METRICS_PORT: usize = 8431;
 const FIRST_COORDINATOR_PORT: usize = 8482;
-/// TPU Nodes have had a service on the first, so the second takes its place.
-const TAKEN_PORT: [usize; 2] = [8475, 8479];
+/// TPU Nodes have had a service here.
+const TAKEN_PORT: usize = 8475;
+const SPARE_PORT: usize = 8479;
 
 /// Whether this process's own device variables are a lease's, and so describe that and not the host.
 pub fn is_under_a_lease() -> bool {
@@ -58,7 +59,9 @@ pub struct Changes {
 
 impl Changes {
     pub fn apply(&self, command: &mut Command) {
-        self.unset.iter().for_each(|name| _ = command.env_remove(name));
+        for name in &self.unset {
+            command.env_remove(name);
+        }
         command.envs(&self.set);
     }
 }
@@ -153,7 +156,9 @@ impl JobEnvironment {
     }
 
     pub fn introduce_peers(&mut self) {
-        self.ranks.iter_mut().zip(&mut self.peers).for_each(|((_, own), peers)| own.append(peers));
+        for ((_, own), peers) in self.ranks.iter_mut().zip(&mut self.peers) {
+            own.append(peers);
+        }
     }
 }
 
@@ -191,7 +196,8 @@ impl<'a> Job<'a> {
     }
 
     fn port(&self, process: &Process) -> usize {
-        Some(FIRST_PROCESS_PORT + self.seat(process)).filter(|&port| port != TAKEN_PORT[0]).unwrap_or(TAKEN_PORT[1])
+        let port = FIRST_PROCESS_PORT + self.seat(process);
+        if port == TAKEN_PORT { SPARE_PORT } else { port }
     }
 
     fn coordinator_port(&self) -> usize {
@@ -235,7 +241,7 @@ impl<'a> Job<'a> {
         }
         if !self.has_whole_hosts() {
             // Or vLLM's data-parallel workers would take the host's first chips, whoever has them.
-            changes.set.extend(variables([("TPU_MULTIPROCESS_DP", "0".to_owned())]));
+            changes.set.insert("TPU_MULTIPROCESS_DP".into(), "0".into());
         }
         changes
     }
@@ -249,10 +255,11 @@ impl<'a> Job<'a> {
     fn as_a_slice(&self) -> Variables {
         let topology = &self.platform.topology;
         // JAX takes a worker for each process.
-        let workers = self.addresses.iter().flat_map(|address| std::iter::repeat_n(address, self.on_each.len()));
+        let workers =
+            self.addresses.iter().flat_map(|address| std::iter::repeat_n(address, self.on_each.len())).join(",");
         let mut described: Variables = variables([
             ("TPU_SKIP_MDS_QUERY", "1".to_owned()),
-            ("TPU_WORKER_HOSTNAMES", { workers }.join(",")),
+            ("TPU_WORKER_HOSTNAMES", workers),
             ("JAX_COORDINATOR_ADDRESS", format!("{}:{}", self.addresses[0], self.coordinator_port())),
             // JAX would ask the metadata server for these all the same.
             ("MEGASCALE_NUM_SLICES", "1".to_owned()),
@@ -260,8 +267,8 @@ impl<'a> Job<'a> {
         ])
         .collect();
         if let Some(generation) = topology.generation {
-            let (slice, wraps) =
-                (self.host_grid().times(topology.host_shape), topology.wraparound().unwrap_or_default());
+            let slice = self.host_grid().times(topology.host_shape);
+            let wraps = topology.wraparound().unwrap_or_default();
             let keeps_wrap = each_axis(|axis| wraps[axis] && slice.0[axis] == topology.chip_bounds.0[axis]);
             described.extend(variables([
                 ("TPU_ACCELERATOR_TYPE", generation.type_name(slice.volume())),
@@ -302,7 +309,8 @@ impl<'a> Job<'a> {
 
     /// libtpu needs the bounds to follow the axis that really joins the chips.
     fn box_on_host(&self) -> Shape {
-        let (platform, chips) = (self.platform, self.hosts[0]);
+        let platform = self.platform;
+        let chips = self.hosts[0];
         let laid_out = Shape::around(chips.iter().map(|chip| chip.position)).1;
         let unmeasured = if platform.is_simulated() { laid_out } else { platform.reported_pair_shape() };
         match chips.len() {
@@ -325,15 +333,17 @@ impl<'a> Job<'a> {
 
         let mut own = Variables::new();
         if self.split != Split::LeftToLauncher {
-            own.extend(variables([("TPU_PROCESS_PORT", self.port(process).to_string())]));
+            own.insert("TPU_PROCESS_PORT".into(), self.port(process).to_string());
         }
         if self.needs_mask(process, &indices)? {
             let seats = indices.iter().cartesian_product(0..self.seats_per_chip());
             let own_seats = seats.filter(|&(_, device)| process.device.is_none_or(|only| only == device));
             let devices = own_seats.map(|(index, device)| index * self.seats_per_chip() + device).join(",");
-            own.extend(variables([("TPU_VISIBLE_DEVICES", devices)]));
+            own.insert("TPU_VISIBLE_DEVICES".into(), devices);
             // For one device of a chip, torch_xla would put its number here, and Ray its chip's.
-            own.extend(variables([("TPU_VISIBLE_CHIPS", chips)]).filter(|_| process.device.is_none()));
+            if process.device.is_none() {
+                own.insert("TPU_VISIBLE_CHIPS".into(), chips);
+            }
         }
         Ok(own)
     }
@@ -364,16 +374,17 @@ impl<'a> Job<'a> {
     fn ids(&self, task: usize) -> Variables {
         let mut ids = Variables::new();
         if self.is_described() {
-            ids.extend(variables([("TPU_WORKER_ID", task.to_string())]));
-            ids.extend(
-                variables([("CLOUD_TPU_TASK_ID", task.to_string())]).filter(|_| self.split != Split::LeftToLauncher),
-            );
+            ids.insert("TPU_WORKER_ID".into(), task.to_string());
+            if self.split != Split::LeftToLauncher {
+                ids.insert("CLOUD_TPU_TASK_ID".into(), task.to_string());
+            }
         }
         ids
     }
 
     fn peers(&self, task: usize) -> Variables {
-        let (topology, on_each) = (&self.platform.topology, self.on_each.len());
+        let topology = &self.platform.topology;
+        let on_each = self.on_each.len();
         let counts = [
             ("RANK", task),
             ("WORLD_SIZE", self.hosts.len() * on_each),
@@ -382,11 +393,14 @@ impl<'a> Job<'a> {
         ];
         let mut peers: Variables = variables(counts.map(|(name, count)| (name, count.to_string()))).collect();
         if !topology.flat {
-            let (host, port) = (&self.addresses[0], self.coordinator_port());
+            let host = &self.addresses[0];
+            let port = self.coordinator_port();
             peers.extend(variables([("TPUD_RENDEZVOUS", format!("{host}:{port}")), ("MASTER_PORT", port.to_string())]));
             // torch_xla's store is with the process that libtpu calls 0. Without this variable, it finds that by itself.
             let is_first_known = self.hosts.len() == 1 || !topology.assumed.iter().any(|what| what == LAYOUT);
-            peers.extend(variables([("MASTER_ADDR", host.clone())]).filter(|_| is_first_known));
+            if is_first_known {
+                peers.insert("MASTER_ADDR".into(), host.clone());
+            }
         }
         peers
     }

@@ -95,7 +95,10 @@ pub fn restore(nodes: &[PathBuf], state_dir: &Path) -> anyhow::Result<usize> {
         let restore = || {
             removexattr(*node, ATTRIBUTE)?;
             fs::set_permissions(node, fs::Permissions::from_mode(mode & 0o777))?;
-            list.map_or(io::Result::Ok(()), |list| Ok(setxattr(*node, ATTRIBUTE, &list, XattrFlags::empty())?))
+            if let Some(list) = list {
+                setxattr(*node, ATTRIBUTE, &list, XattrFlags::empty())?;
+            }
+            io::Result::Ok(())
         };
         restore().with_context(|| format!("{} is still guarded; run `sudo tpud unguard`", node.display()))?;
     }
@@ -137,7 +140,7 @@ impl Guard {
         Ok(Self(()))
     }
 
-    /// It writes only what differs, since each write brings a hint that leads here again.
+    /// It writes only what differs, since each write wakes the watch on the chips, which leads here again.
     pub fn admit(&self, node: &Path, holder: Option<u32>) -> io::Result<()> {
         let wanted = list_for(holder);
         if list_of(node)?.as_ref() != Some(&wanted) {

@@ -35,10 +35,15 @@ pub fn kill(keeper: Process) {
     tokio::task::spawn_blocking(move || {
         let mut signalled = Vec::new();
         // One may have been born while the others were being found.
-        while let born @ [_, ..] = &survivors(keeper).into_iter().filter(|it| !signalled.contains(it)).collect_vec()[..]
-        {
-            born.iter().for_each(|&survivor| process::signal(survivor, Signal::SIGKILL));
-            signalled.extend_from_slice(born);
+        loop {
+            let new = survivors(keeper).into_iter().filter(|it| !signalled.contains(it)).collect_vec();
+            if new.is_empty() {
+                break;
+            }
+            for survivor in new {
+                process::signal(survivor, Signal::SIGKILL);
+                signalled.push(survivor);
+            }
         }
     });
 }
@@ -47,8 +52,8 @@ fn survivors(keeper: Process) -> Vec<Process> {
     let mark = format!("{KEEPER_VARIABLE}={}", name_of(keeper));
     let if_marked = move |pid| {
         let environment = process::read(pid, "environ").ok()?;
-        environment.split(|&byte| byte == 0).find(|entry| *entry == mark.as_bytes())?;
-        process::identify(pid)
+        let is_marked = environment.split(|&byte| byte == 0).any(|entry| entry == mark.as_bytes());
+        if is_marked { process::identify(pid) } else { None }
     };
     blocking::each("environment", process::all_pids(), READ_PATIENCE, if_marked).into_values().flatten().collect()
 }

@@ -37,9 +37,10 @@ pub enum Identity {
 
 impl From<Metadata> for Identity {
     fn from(file: Metadata) -> Self {
-        match file.file_type().is_char_device() {
-            true => Self::Device(file.rdev()),
-            false => Self::File { device: file.dev(), inode: file.ino() },
+        if file.file_type().is_char_device() {
+            Self::Device(file.rdev())
+        } else {
+            Self::File { device: file.dev(), inode: file.ino() }
         }
     }
 }

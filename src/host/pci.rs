@@ -147,7 +147,8 @@ impl Board {
 
     /// The device nodes of the chip with this index, or why it has none.
     pub fn nodes(&self, index: usize) -> Result<Vec<Node>, String> {
-        let (driver, dev) = (self.driver(), self.sysroot.join("dev"));
+        let driver = self.driver();
+        let dev = self.sysroot.join("dev");
         if driver == Driver::Accel {
             let Some(number) = self.driver_index(index) else {
                 return Err(format!("missing: no driver has taken {}", self.chip(index)?.address));

@@ -92,6 +92,7 @@ impl ResourceManager {
     /// Deletes everything in a container, if it exists.
     pub fn clean_up(&self, container: &str) {
         let entries = self.state.lock().containers.remove(container).unwrap_or_default();
+        // They are freed in this order as the vector is dropped.
         let mut entries: Vec<Entry> = entries.into_values().collect();
         entries.sort_unstable_by_key(|entry| std::cmp::Reverse(entry.serial));
     }
@@ -154,7 +155,8 @@ mod tests {
 
     #[test]
     fn a_name_is_unique_within_its_container_and_type() {
-        let (manager, freed) = (ResourceManager::default(), Freed::default());
+        let manager = ResourceManager::default();
+        let freed = Freed::default();
         manager.create("a", "x", Tracked(1, freed.clone())).unwrap();
         assert_eq!(manager.create("a", "x", Tracked(2, freed.clone())).unwrap_err().code, Code::ALREADY_EXISTS);
         assert_eq!(*freed.lock(), [2]);
@@ -166,7 +168,8 @@ mod tests {
 
     #[test]
     fn a_resource_is_freed_once_when_its_last_user_lets_go() {
-        let (manager, freed) = (ResourceManager::default(), Freed::default());
+        let manager = ResourceManager::default();
+        let freed = Freed::default();
         for number in 1..=4 {
             manager.create("a", &number.to_string(), Tracked(number, freed.clone())).unwrap();
         }
@@ -183,7 +186,8 @@ mod tests {
 
     #[test]
     fn racing_creators_share_one_resource_and_a_failed_one_stores_nothing() {
-        let (manager, freed) = (ResourceManager::default(), Freed::default());
+        let manager = ResourceManager::default();
+        let freed = Freed::default();
         assert!(manager.lookup_or_create::<Tracked>("a", "x", || Err(error!(ABORTED, "no"))).is_err());
         assert_eq!(manager.list("a"), []);
         std::thread::scope(|scope| {

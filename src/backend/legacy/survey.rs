@@ -5,13 +5,12 @@ use std::{collections::BTreeMap, ffi::c_int, ptr};
 use itertools::Itertools;
 use tpud_api::error::{Code, Result, error, fail};
 use tpud_core::topology::{Core, CoreType, Layout, LocalDevice, Position, Shape};
+use tpud_pjrt::borrow_array;
 
 use super::{
     runtime::Runtime,
     sys::{self, Handle},
 };
-use tpud_pjrt::borrow_array;
-
 use crate::backend::{Abi, Survey};
 
 type CountCores = unsafe extern "C" fn(Handle, c_int) -> c_int;

@@ -77,5 +77,5 @@ async fn read(platform: &Platform, lease: &Lease) -> Option<Load> {
         duty_cycle: duty_cycles.iter().sum1::<f64>().map(|sum| sum / duty_cycles.len() as f64),
         is_idle: duty_cycles.len() >= indices.len().max(1) && duty_cycles.iter().all(|&percent| percent == 0.0),
     };
-    Some(load).filter(|load| *load != Load::default())
+    (load != Load::default()).then_some(load)
 }
