@@ -36,7 +36,9 @@ impl Door {
             &self.target,
             method,
         ]);
-        self.uid.inspect(|&uid| _ = command.uid(uid).gid(uid));
+        if let Some(uid) = self.uid {
+            command.uid(uid).gid(uid);
+        }
         let finished = finish(&mut command).await;
         if finished.status.success() {
             return Ok(serde_json::Deserializer::from_str(&finished.stdout).into_iter().next().unwrap().unwrap());

@@ -36,7 +36,8 @@ enum Victim {
 
 /// Joins gangs from every host. What the ranks are given must add up to one whole lease.
 async fn gangs(clients: Vec<Client>, name: usize, clock: Clock, stop: CancellationToken) -> Vec<Tenure> {
-    let (mut tenures, now) = (Vec::new(), || clock.fetch_add(1, SeqCst));
+    let mut tenures = Vec::new();
+    let now = || clock.fetch_add(1, SeqCst);
     for attempt in (0..).take_while(|_| !stop.is_cancelled()) {
         let request = v1::HoldRequest {
             gang: format!("{name}-{attempt}"),
@@ -45,7 +46,8 @@ async fn gangs(clients: Vec<Client>, name: usize, clock: Clock, stop: Cancellati
             wait: seconds(10.0),
             ..waiting(chips(8))
         };
-        let (asked, mut ranks) = (now(), clients.iter().map(|client| client.hold(request.clone())).collect_vec());
+        let asked = now();
+        let mut ranks = clients.iter().map(|client| client.hold(request.clone())).collect_vec();
         let outcomes = join_all(ranks.iter_mut().map(|rank| rank.granted())).await;
         let (granted, releasing) = (now(), now());
         let was_lost = join_all(ranks.into_iter().map(|rank| rank.finish(JobEnd { is_gone: true, failure: None })))
@@ -71,14 +73,17 @@ async fn gangs(clients: Vec<Client>, name: usize, clock: Clock, stop: Cancellati
 #[ignore = "needs root"]
 async fn kills_pauses_and_partitions_break_no_promise() {
     let rounds = std::env::var("TPUD_CHAOS_ROUNDS").map_or(12, |rounds| rounds.parse().unwrap());
-    let (network, etcd) = (Network::new(7).await, EtcdCluster::at((4..7).map(Network::address).collect()).await);
+    let network = Network::new(7).await;
+    let etcd = EtcdCluster::at((4..7).map(Network::address).collect()).await;
     let start_member = |number: usize| Running::start(&mut network.machines[4 + number].enter(&etcd.command(number)));
     let start_daemon =
         async |launch: Launch, host: usize| launch.start_as(network.machines[host].enter(&launch.command())).await;
     let mut members = (0..3).map(start_member).collect_vec();
     let mut daemons = join_all((0..4).map(|host| start_daemon(etcd.member("v4-32", host), host))).await;
 
-    let (clock, grants, stop) = (Clock::default(), watch::Sender::new(0), CancellationToken::new());
+    let clock = Clock::default();
+    let grants = watch::Sender::new(0);
+    let stop = CancellationToken::new();
     let mut clients = JoinSet::new();
     for (seed, daemon) in daemons.iter().cycle().take(8).enumerate() {
         clients.spawn(work(
@@ -99,7 +104,8 @@ async fn kills_pauses_and_partitions_break_no_promise() {
         ));
     }
 
-    let (mut history, mut rng) = (History::default(), fastrand::Rng::with_seed(0));
+    let mut history = History::default();
+    let mut rng = fastrand::Rng::with_seed(0);
     let victims = [Victim::Leader, Victim::Daemon, Victim::EtcdMember, Victim::Quorum];
     for (victim, fault) in
         itertools::iproduct!(victims, [Fault::Kill, Fault::Pause, Fault::Partition]).cycle().take(rounds)

@@ -90,7 +90,10 @@ impl Case {
         let Some(Request { chips, wait, local, owner }) = &self.request else {
             return Ok(client.inventory().get_inventory(v1::GetInventoryRequest::default()).await.map(drop)?);
         };
-        let (chips, wait, local_job, owner) = (Some(*chips), seconds(*wait), *local, owner.clone());
+        let chips = Some(*chips);
+        let wait = seconds(*wait);
+        let local_job = *local;
+        let owner = owner.clone();
         let guard = held.insert(client.hold(v1::HoldRequest { chips, wait, local_job, owner, ..Default::default() }));
         if self.daemon == "restarting" {
             // The outage is what is being tested.
@@ -143,5 +146,7 @@ async fn the_rust_client_does_as_the_table_says() {
 #[test]
 fn the_manual_has_every_reason() {
     let manual = fs::read_to_string(tools::repository().join("docs/api.md")).unwrap();
-    <api::error::Reason as strum::VariantNames>::VARIANTS.iter().for_each(|name| assert_says(&manual, name));
+    for name in <api::error::Reason as strum::VariantNames>::VARIANTS {
+        assert_says(&manual, name);
+    }
 }

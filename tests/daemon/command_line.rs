@@ -110,6 +110,8 @@ async fn a_mistake_in_the_file_is_named_with_its_line() {
         ("\nsimulate = 'v4-9'", "line 2", "the nearest is v4-8"),
     ] {
         let refusal = Launch::new("").config(text).refusal().await;
-        [line, saying, "tpud.toml"].into_iter().for_each(|part| assert_says(&refusal, part));
+        for part in [line, saying, "tpud.toml"] {
+            assert_says(&refusal, part);
+        }
     }
 }

@@ -61,7 +61,8 @@ impl Session {
     }
 
     async fn compile(&self, program: &str, parameters: Vec<v1::ArrayType>) -> Result<v1::CompileResponse, Status> {
-        let (lease_id, program) = (self.lease_id.clone(), program.to_owned().into());
+        let lease_id = self.lease_id.clone();
+        let program = program.to_owned().into();
         let request = v1::CompileRequest { lease_id, program, parameters, ..Default::default() };
         Ok(self.client.contexts().compile(request).await?.into_inner())
     }
@@ -172,8 +173,8 @@ async fn bad_input_is_refused_before_the_plugin_sees_it_and_harms_nobody() {
     assert_refused(session.compile(ADD, mistaken).await, Code::InvalidArgument, "takes (f32[2], f32[2]), but");
     // No field of Compile sets the compile options, which kill the plugin when they are empty.
     let add = session.compile(ADD, vec![pair(); 2]).await.unwrap();
-    let (integers, elsewhere) =
-        (put(array(ElementType::S32, &[2]), 0, 8).await.unwrap(), put(pair(), 1, 8).await.unwrap());
+    let integers = put(array(ElementType::S32, &[2]), 0, 8).await.unwrap();
+    let elsewhere = put(pair(), 1, 8).await.unwrap();
     let good = || inline(pair(), &[0.0; 2]);
     for (second, saying) in [
         (Some(by_handle(&integers)), "argument 1: it is s32[2], but the program takes f32[2]"),
@@ -209,7 +210,8 @@ async fn an_endless_or_crashing_program_costs_its_own_lease_and_nothing_else() {
         let driver = daemon.process.children().into_iter().find(|pid| !its_driver.contains(pid)).unwrap();
         let scalar = array(ElementType::F32, &[]);
         let endless = session.compile(ENDLESS, vec![scalar.clone()]).await.unwrap();
-        let (caller, request) = (session.clone(), session.call(&endless, vec![inline(scalar, &[1.0])]));
+        let caller = session.clone();
+        let request = session.call(&endless, vec![inline(scalar, &[1.0])]);
         let running = tokio::spawn(async move { caller.execute(request).await });
         let spent = || procfs::process::Process::new(driver as i32).unwrap().stat().unwrap().utime;
         let before = spent();
@@ -239,7 +241,8 @@ async fn a_gibibyte_goes_up_and_comes_back_intact_through_a_small_daemon() {
     let buffer =
         session.put(array(ElementType::U8, &[1 << 30]), 0, stream::iter((0..1024).map(piece.clone()))).await.unwrap();
 
-    let (mut replies, mut offset) = (session.get(&buffer).await.unwrap(), 0);
+    let mut replies = session.get(&buffer).await.unwrap();
+    let mut offset = 0;
     while let Some(reply) = replies.message().await.unwrap() {
         assert!(piece(offset >> 20)[offset % (1 << 20)..].starts_with(&reply.data), "damaged at {offset}");
         offset += reply.data.len();

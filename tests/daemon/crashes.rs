@@ -14,17 +14,22 @@ const CLIENTS: u64 = 32;
 /// `while_down` is given the round's number between each kill and the restart.
 async fn record(rounds: usize, while_down: impl Fn(&Launch, usize)) -> History {
     let mut daemon = Daemon::simulate("v4-64").await;
-    let (clock, grants, stop) = (Clock::default(), watch::Sender::new(0), CancellationToken::new());
+    let clock = Clock::default();
+    let grants = watch::Sender::new(0);
+    let stop = CancellationToken::new();
     // Clients hold their leases so briefly that a kill may find none held.
     let now = || clock.fetch_add(1, SeqCst);
-    let (asked, lease, granted) = (now(), daemon.acquire(chips(1)).await, now());
+    let asked = now();
+    let lease = daemon.acquire(chips(1)).await;
+    let granted = now();
     let mut clients = JoinSet::new();
     for seed in 0..CLIENTS {
         let client = Client::connect(daemon.socket.clone(), None).await.unwrap();
         clients.spawn(work(client, seed, &[1, 1, 1, 2, 4, 8], clock.clone(), grants.clone(), stop.clone()));
     }
 
-    let (mut history, mut rng) = (History::default(), fastrand::Rng::with_seed(0));
+    let mut history = History::default();
+    let mut rng = fastrand::Rng::with_seed(0);
     for round in 0..rounds {
         let goal = *grants.borrow() + rng.usize(30..150);
         soon(grants.subscribe().wait_for(|&count| count >= goal)).await.unwrap();
@@ -35,7 +40,8 @@ async fn record(rounds: usize, while_down: impl Fn(&Launch, usize)) -> History {
     }
     stop.cancel();
     history.tenures = soon(clients.join_all()).await.concat();
-    let (releasing, was_lost) = (now(), daemon.client.release(&lease.id, "").await.is_err());
+    let releasing = now();
+    let was_lost = daemon.client.release(&lease.id, "").await.is_err();
     history.tenures.push(Tenure { lease, asked, granted, releasing, released: now(), was_lost });
     history.left_over = daemon.leases().await;
     history

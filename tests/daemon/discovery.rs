@@ -31,7 +31,8 @@ async fn every_generation_is_served_from_pci_and_metadata_with_no_library() {
         ("v6e", 4, "v6e-16", "4x4", 4, "vfio/8"),
         ("tpu7x", 4, "tpu7x-8", "2x2x1", 1, "vfio/9"),
     ] {
-        let (tpu_env, worker) = (format!("ZONE: 'us-central2-b'\nTOPOLOGY: '{shape}'\n"), (hosts - 1).to_string());
+        let tpu_env = format!("ZONE: 'us-central2-b'\nTOPOLOGY: '{shape}'\n");
+        let worker = (hosts - 1).to_string();
         let attributes = [("accelerator-type", accelerator), ("tpu-env", &tpu_env), ("agent-worker-number", &worker)];
         let launch =
             Launch::new("").with_board(generation, chips).on_gce(&MetadataMock::start(&attributes).await.address);

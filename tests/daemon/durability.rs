@@ -34,7 +34,8 @@ async fn leases_fences_revocations_and_cordons_survive_both_ways_of_stopping() {
                 .map(|lease| v1::Lease { expires_in: None, notice: notice(lease.notice), ..lease })
                 .collect()
         };
-        let (leases, chips_before) = (timeless(daemon.leases().await), daemon.inventory().await.chips);
+        let leases = timeless(daemon.leases().await);
+        let chips_before = daemon.inventory().await.chips;
 
         daemon.restart(signal).await;
         assert_eq!((timeless(daemon.leases().await), daemon.inventory().await.chips), (leases, chips_before));
@@ -105,7 +106,9 @@ async fn a_daemon_that_was_paused_does_not_charge_its_holders() {
 }
 
 fn remove(launch: &Launch, names: &[&str]) {
-    names.iter().for_each(|name| fs::remove_file(launch.path("state").join(name)).unwrap());
+    for name in names {
+        fs::remove_file(launch.path("state").join(name)).unwrap();
+    }
 }
 
 #[tokio::test]

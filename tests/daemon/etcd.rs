@@ -72,7 +72,8 @@ call('enable')",
 #[tokio::test]
 async fn after_a_restore_from_a_snapshot_no_chip_is_granted_twice_and_no_fence_repeats() {
     let mut pod = Pod::v4_32().await;
-    let (data, snapshot) = (pod.etcd.data(0), pod.daemons[0].launch.path("snapshot"));
+    let data = pod.etcd.data(0);
+    let snapshot = pod.daemons[0].launch.path("snapshot");
     let replace_while_stopped = async |pod: &mut Pod, script: String| {
         pod.etcd_process.signal(Signal::SIGKILL);
         pod.etcd_process.finish().await;

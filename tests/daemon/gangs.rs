@@ -195,7 +195,9 @@ async fn a_gang_waits_its_turn_and_rides_out_the_loss_of_its_leader() {
     join_all(waiting.iter().map(|rank| rank.logs("number 1 in the queue"))).await;
     daemons[0].restart(Signal::SIGKILL).await;
     join_all(running.iter().map(|rank| rank.logs("re-attached"))).await;
-    join_all(running.iter_mut().map(Running::finish)).await.into_iter().for_each(|it| drop(it.ok()));
+    for it in join_all(running.iter_mut().map(Running::finish)).await {
+        it.ok();
+    }
     assert!(join_all(waiting.iter_mut().map(Running::finish)).await.into_iter().all(|it| it.ok() == "ran\n"));
 }
 
@@ -213,14 +215,16 @@ async fn another_users_gang_of_the_same_name_is_another_gang() {
 #[tokio::test]
 #[ignore = "needs root"]
 async fn jax_processes_form_one_job_from_a_gangs_environment() {
-    let (network, etcd) = (Network::new(3).await, EtcdCluster::at(vec![Network::address(2)]).await);
+    let network = Network::new(3).await;
+    let etcd = EtcdCluster::at(vec![Network::address(2)]).await;
     let _etcd_process = Running::start(&mut network.machines[2].enter(&etcd.command(0)));
     let script = "import os, socket, jax
 from jax.experimental import multihost_utils
 jax.distributed.initialize(os.environ['TPUD_RENDEZVOUS'], int(os.environ['WORLD_SIZE']), int(os.environ['RANK']))
 print('gathered', multihost_utils.process_allgather(jax.numpy.array(10 + jax.process_index())).tolist())";
     let rank = async |host: usize| {
-        let (launch, machine) = (etcd.member("v4-16", host), &network.machines[host]);
+        let launch = etcd.member("v4-16", host);
+        let machine = &network.machines[host];
         let daemon = launch.start_as(machine.enter(&launch.command())).await;
         daemon.until_map("........").await;
         // Gloo tells its peers the address that the host's name has.

@@ -32,7 +32,8 @@ async fn can_open(uid: u32, node: &std::path::Path) -> bool {
 #[ignore = "needs root"]
 async fn only_the_holder_can_open_a_chip_across_a_crash_and_a_reset_of_its_mode() {
     let launch = with_device(Launch::new("--enforce"), 0o666);
-    let (mut daemon, node) = (launch.start().await, launch.path(NODE));
+    let mut daemon = launch.start().await;
+    let node = launch.path(NODE);
     let who_can = async || (can_open(1001, &node).await, can_open(1002, &node).await);
     assert_eq!(who_can().await, (false, false));
     daemon.run_as(1002, "run --chip-ids 0 -- sh -c 'exec 3<> $DIR/root/dev/accel0'").await.ok();

@@ -66,8 +66,8 @@ async fn usage_over_any_period_is_the_sum_of_the_history() {
     let history = daemon.history().await;
     assert_eq!(history.iter().map(|it| &it.id).unique().count(), 161);
     let total = |reply: v1::GetUsageResponse| reply.owners.iter().map(|it| it.chip_seconds).sum::<f64>();
-    let (before, after) =
-        (total(usage(&daemon, None, Some(middle)).await), total(usage(&daemon, Some(middle), None).await));
+    let before = total(usage(&daemon, None, Some(middle)).await);
+    let after = total(usage(&daemon, Some(middle), None).await);
     let recorded: f64 = history.iter().map(|it| it.chip_seconds).sum();
     assert!(
         (total(usage(&daemon, None, None).await) - recorded).abs() < 1e-6 && (before + after - recorded).abs() < 1e-6
@@ -129,7 +129,8 @@ async fn a_job_that_ends_while_the_daemon_is_down_has_its_status_kept_and_is_not
 async fn a_holder_cannot_shorten_its_charge_by_saying_that_its_job_ended_long_ago() {
     let daemon = Daemon::simulate("v4-8").await;
     let _job = daemon.job("--chips 4", "").await;
-    let (before, long_ago) = (SystemTime::now(), Some(SystemTime::UNIX_EPOCH.into()));
+    let before = SystemTime::now();
+    let long_ago = Some(SystemTime::UNIX_EPOCH.into());
     let release =
         v1::ReleaseRequest { lease_id: "1".into(), job_ended: true, job_end_time: long_ago, ..Default::default() };
     daemon.client.leases().release(release).await.unwrap();

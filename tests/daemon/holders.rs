@@ -65,7 +65,9 @@ async fn a_leftover_process_keeps_only_its_own_chip_draining_until_it_exits() {
     let lease = daemon.acquire(chips(2)).await;
     let mut leftover = holding(&daemon.launch, "state/dev/accel1").await;
     // Opens and closes that merge with its own must not hide it.
-    (0..3).for_each(|_| drop(fs::File::open(daemon.launch.path("state/dev/accel1")).unwrap()));
+    for _ in 0..3 {
+        drop(fs::File::open(daemon.launch.path("state/dev/accel1")).unwrap());
+    }
     daemon.release(&lease).await;
     assert_eq!(daemon.map().await, ".~..");
     daemon.restart(Signal::SIGKILL).await;

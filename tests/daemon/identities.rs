@@ -20,7 +20,9 @@ const BOB: u32 = 4243;
 async fn a_user_who_cannot_be_looked_up_keeps_her_job_and_gets_no_second_allowance() {
     for (before, after) in [(None, Some("no-users")), (Some("no-users"), None), (None, Some("users"))] {
         let launch = Launch::new("--simulate v4-8 --chips-per-user 1").with_stalls();
-        before.inspect(|fault| launch.stall(fault, ""));
+        if let Some(fault) = before {
+            launch.stall(fault, "");
+        }
         let mut daemon = launch.start().await;
         let mut command =
             daemon.command_as(ALICE, "run --chips 1 -- sh -c 'echo started; read -r line; echo done'").await;
@@ -28,8 +30,12 @@ async fn a_user_who_cannot_be_looked_up_keeps_her_job_and_gets_no_second_allowan
         job.prints("started").await;
 
         daemon.stop(Signal::SIGKILL).await;
-        before.inspect(|fault| launch.end_stall(fault));
-        after.inspect(|fault| launch.stall(fault, ""));
+        if let Some(fault) = before {
+            launch.end_stall(fault);
+        }
+        if let Some(fault) = after {
+            launch.stall(fault, "");
+        }
         daemon.start_again().await;
         job.logs("re-attached").await;
         assert_says(&daemon.run_as(ALICE, "acquire --chips 1").await.failure(), "over the cap");

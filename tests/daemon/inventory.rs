@@ -13,7 +13,8 @@ pub async fn scrape(daemon: &Daemon) -> String {
 }
 
 pub async fn scrape_at(address: &str) -> String {
-    let (mut stream, mut reply) = (tokio::net::TcpStream::connect(address).await.unwrap(), String::new());
+    let mut stream = tokio::net::TcpStream::connect(address).await.unwrap();
+    let mut reply = String::new();
     stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await.unwrap();
     stream.read_to_string(&mut reply).await.unwrap();
     reply.split_once("\r\n\r\n").unwrap().1.to_owned()
@@ -80,12 +81,17 @@ async fn a_watcher_that_does_not_read_is_resynchronised() {
     }
     daemon.acquire(chips(2)).await;
 
-    let (truth, mut view, mut snapshots, mut messages) = (daemon.inventory().await, Vec::new(), 0, 0);
+    let truth = daemon.inventory().await;
+    let mut view = Vec::new();
+    let mut snapshots = 0;
+    let mut messages = 0;
     loop {
         let message = soon(watch.message()).await.unwrap().unwrap();
         (snapshots, messages) = (snapshots + usize::from(message.snapshot), messages + 1);
         view.resize(64, v1::ChipStatus::default());
-        message.chips.into_iter().for_each(|chip| view[chip.id.unwrap() as usize] = chip.clone());
+        for chip in message.chips {
+            view[chip.id.unwrap() as usize] = chip.clone();
+        }
         if message.revision == truth.revision {
             break;
         }

@@ -63,7 +63,8 @@ async fn sixty_four_clients_racing_for_four_chips_never_share_one() {
     let in_use: Arc<[AtomicBool; 4]> = Arc::default();
     let mut racers = tokio::task::JoinSet::new();
     for racer in 0..64 {
-        let (client, in_use) = (daemon.anonymous().await, in_use.clone());
+        let client = daemon.anonymous().await;
+        let in_use = in_use.clone();
         racers.spawn(async move {
             let mut fences = Vec::new();
             for round in 0..10 {
@@ -81,7 +82,9 @@ async fn sixty_four_clients_racing_for_four_chips_never_share_one() {
                     .renew(v1::RenewRequest { lease_id: lease.id.clone(), secret: granted.secret.clone(), ttl: None })
                     .await
                     .unwrap();
-                ids_of(&lease).iter().for_each(|&id| in_use[id as usize].store(false, SeqCst));
+                for id in ids_of(&lease) {
+                    in_use[id as usize].store(false, SeqCst);
+                }
                 client.release(&lease.id, &granted.secret).await.unwrap();
                 fences.push(lease.fence);
             }

@@ -17,8 +17,11 @@ async fn stored(etcd: &EtcdCluster, name: &str) -> Value {
 
 /// Joins the leader by this version of the protocol, as `rewrite` has changed it.
 async fn join(pod: &Pod, version: &str, rewrite: impl Fn(String) -> String) -> Command {
-    let (launch, keys) = (&pod.daemons[0].launch, &stored(&pod.etcd, "slice").await["keys"]);
-    ["authority", "certificate", "key"].iter().for_each(|name| launch.write(name, keys[name].as_str().unwrap()));
+    let launch = &pod.daemons[0].launch;
+    let keys = &stored(&pod.etcd, "slice").await["keys"];
+    for name in ["authority", "certificate", "key"] {
+        launch.write(name, keys[name].as_str().unwrap());
+    }
     let proto = tools::repository().join(format!("proto/tpud/peer/{version}/peer.proto"));
     launch.write("peer.proto", &rewrite(fs::read_to_string(proto).unwrap()));
     let flags = "-cacert $DIR/authority -cert $DIR/certificate -key $DIR/key -servername tpud-peer -import-path $DIR \

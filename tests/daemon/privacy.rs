@@ -30,7 +30,8 @@ fn usual_request(method: &str, lease_id: &str) -> Value {
 
 /// Sends the marks in each text field of each call, as the API's own descriptors list them. Returns how many there are.
 async fn send_marks_in_every_field(daemon: &Daemon) -> usize {
-    let (pool, mut calls) = (DescriptorPool::decode(tpud::api::DESCRIPTORS).unwrap(), Vec::new());
+    let pool = DescriptorPool::decode(tpud::api::DESCRIPTORS).unwrap();
+    let mut calls = Vec::new();
     for method in pool.services().flat_map(|service| service.methods().collect::<Vec<_>>()) {
         for field in method.input().fields() {
             let mark =

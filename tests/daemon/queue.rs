@@ -13,8 +13,9 @@ fn preemptible(request: v1::AcquireRequest) -> v1::AcquireRequest {
 async fn waiters_see_their_place_are_served_in_order_and_leave_no_trace() {
     let daemon = Daemon::simulate("v4-8").await;
     let holder = daemon.acquire(chips(4)).await;
-    let (mut first, second, mut third) =
-        (daemon.enqueue(chips(4)).await, daemon.enqueue(chips(4)).await, daemon.enqueue(chips(1)).await);
+    let mut first = daemon.enqueue(chips(4)).await;
+    let second = daemon.enqueue(chips(4)).await;
+    let mut third = daemon.enqueue(chips(1)).await;
     assert_eq!(
         [&first, &second, &third].map(|it| (it.lease().queue_position, it.lease().chips.len())),
         [(1, 0), (2, 0), (3, 0)]
@@ -106,8 +107,8 @@ async fn a_notice_is_given_only_if_it_helps_and_is_withdrawn_if_the_waiter_leave
 #[tokio::test]
 async fn a_preemptible_lease_yields_when_its_notice_runs_out() {
     let daemon = Launch::new("--simulate v4-8 --notice 100ms").start().await;
-    let (mut victim, spared) =
-        (daemon.enqueue(preemptible(chips(1))).await, daemon.acquire(preemptible(chips(2))).await);
+    let mut victim = daemon.enqueue(preemptible(chips(1))).await;
+    let spared = daemon.acquire(preemptible(chips(2))).await;
     daemon.acquire(chips(1)).await;
     let taken = daemon.acquire(v1::AcquireRequest { wait: seconds(3600.0), ..chips(1) }).await;
     let ended = until(&mut victim, |lease| lease.ending.is_some()).await;
@@ -118,7 +119,8 @@ async fn a_preemptible_lease_yields_when_its_notice_runs_out() {
 #[tokio::test]
 async fn a_revocation_reaches_the_holder_and_can_be_hastened() {
     let daemon = Daemon::simulate("v4-8").await;
-    let (renewed, mut held) = (daemon.acquire(chips(2)).await, daemon.enqueue(chips(2)).await);
+    let renewed = daemon.acquire(chips(2)).await;
+    let mut held = daemon.enqueue(chips(2)).await;
     assert_says(&daemon.run("revoke 1 --reason maintenance --grace 1h").await.ok(), "ends in 1h");
     assert_says(&daemon.run("renew 1").await.ok(), ": maintenance; ends in");
     daemon.run("revoke 1 --grace 50ms").await.ok();

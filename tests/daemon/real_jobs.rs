@@ -57,7 +57,8 @@ async fn threads_pools_and_helpers_end_with_the_job_and_its_chip_is_free_at_once
     print('helper', subprocess.Popen(['sleep', '1000'], pass_fds=[chip], start_new_session=True).pid)
     sys.exit(3)";
     let mut job = Running::start(&mut python_job(&daemon, "--chips 1", script));
-    let (helper, finished) = (printed_pid(&job, "helper").await, job.finish().await);
+    let helper = printed_pid(&job, "helper").await;
+    let finished = job.finish().await;
     assert_eq!((finished.status.code(), &finished.stdout[..6], is_alive(helper)), (Some(3), "3\n3\n3\n", false));
     assert_eq!(daemon.map().await, "....");
     let ended = daemon.logged("job_failed").await;
@@ -88,7 +89,8 @@ async fn runs_by_every_way_of_addressing_never_hang_and_leave_nothing_behind() {
     let (plain, _devices) = host();
     let (secured, _devices) = host();
     let (over_ipv6, _devices) = host();
-    let (plain, secured) = (plain.start().await, with_credentials(secured).await.start().await);
+    let plain = plain.start().await;
+    let secured = with_credentials(secured).await.start().await;
     let abstract_name = format!("@tpud-test-{}", fastrand::u64(..));
     let over_ipv6 = over_ipv6.with("--listen [::1]:0 --socket").argument(&abstract_name).start().await;
     let by_name = |daemon: &Daemon| daemon.tcp.replace("127.0.0.1", "localhost");

@@ -49,14 +49,20 @@ impl Fixture {
 
     async fn assert_is_whole(&self, daemon: &Daemon) {
         daemon.gone(HOSTED_LEASE).await;
-        let (then, now) = (self.json("leases.json"), daemon.run("leases --json").await.json());
+        let then = self.json("leases.json");
+        let now = daemon.run("leases --json").await.json();
         let then: Vec<_> = then["leases"].as_array().unwrap().iter().filter(|it| it["id"] != HOSTED_LEASE).collect();
         assert_eq!((then.len(), now["leases"].as_array().unwrap().len()), (12, 12));
-        then.into_iter().zip(now["leases"].as_array().unwrap()).for_each(|(then, now)| assert_keeps(then, now));
+        for (then, now) in then.into_iter().zip(now["leases"].as_array().unwrap()) {
+            assert_keeps(then, now);
+        }
 
-        let (then, now) = (self.json("inventory.json"), daemon.run("status --json").await.json());
+        let then = self.json("inventory.json");
+        let now = daemon.run("status --json").await.json();
         let chips = then["chips"].as_array().unwrap().iter().zip(now["chips"].as_array().unwrap());
-        chips.filter(|(then, _)| then["leaseId"] != HOSTED_LEASE).for_each(|(then, now)| assert_keeps(then, now));
+        for (then, now) in chips.filter(|(then, _)| then["leaseId"] != HOSTED_LEASE) {
+            assert_keeps(then, now);
+        }
 
         let repeat = "acquire --chip-ids 8-15 --ttl 2h --name évaluation --label team=vision --label run=7 --owner bob \
                       --preemptible --request-id released-request-id --json";
@@ -80,7 +86,8 @@ fn assert_keeps(then: &Value, now: &Value) {
 #[tokio::test]
 #[ignore = "needs root"]
 async fn the_state_folder_of_0_1_0_opens_whole() {
-    let (fixture, launch) = (Fixture::named("alone"), Launch::new("--simulate v4-64 --notice 1h"));
+    let fixture = Fixture::named("alone");
+    let launch = Launch::new("--simulate v4-64 --notice 1h");
     fixture.copy_state_to(&launch);
     fixture.assert_is_whole(&fixture.start(launch).await).await;
 }
@@ -88,7 +95,8 @@ async fn the_state_folder_of_0_1_0_opens_whole() {
 #[tokio::test]
 #[ignore = "needs root"]
 async fn the_etcd_rows_of_0_1_0_open_whole() {
-    let (fixture, etcd) = (Fixture::named("slice"), EtcdCluster::on_loopback());
+    let fixture = Fixture::named("slice");
+    let etcd = EtcdCluster::on_loopback();
     let _etcd_process = Running::start(&mut etcd.command(0));
     let rows: BTreeMap<String, String> = serde_json::from_value(fixture.json("etcd.json")).unwrap();
     let put = |(key, hex): (&String, &String)| RequestOp::put(key, base16ct::lower::decode_vec(hex).unwrap(), 0);

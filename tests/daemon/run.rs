@@ -165,7 +165,8 @@ async fn the_tree_ends_whichever_of_our_processes_is_killed() {
         let daemon = Daemon::simulate("v4-8").await;
         let mut command = daemon.command("run --chips 1 --kill-after 0.1 -- sh -c");
         let mut job = Running::start(command.arg(daemon.launch.expand(ESCAPEE) + "\nsleep 1000").process_group(0));
-        let (escapee, pid) = (escapee(&job).await, |pid: u32| Pid::from_raw(pid as i32));
+        let escapee = escapee(&job).await;
+        let pid = |pid: u32| Pid::from_raw(pid as i32);
         let keeper = keeper_of(&job);
         eventually("the keeper has left the group", async || {
             (nix::unistd::getpgid(Some(keeper)) == Ok(keeper)).then_some(())

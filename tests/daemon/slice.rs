@@ -82,7 +82,8 @@ async fn a_silent_hosts_chips_wait_until_it_is_back_and_finds_them_closed() {
 async fn restarts_end_no_job_but_a_hang_up_still_does() {
     let Pod { daemons, .. } = &mut Pod::v4_32().await;
     let mut job = daemons[1].job("--chips 4", "").await;
-    let (mut fence, doomed) = (0, daemons[2].job("--chips 4", "").await);
+    let mut fence = 0;
+    let doomed = daemons[2].job("--chips 4", "").await;
     for (victim, signal) in [(1, Signal::SIGKILL), (1, Signal::SIGTERM), (0, Signal::SIGKILL), (0, Signal::SIGTERM)] {
         daemons[victim].restart(signal).await;
         daemons[3].until_map("....########....").await;
@@ -101,8 +102,8 @@ async fn restarts_end_no_job_but_a_hang_up_still_does() {
 #[tokio::test]
 async fn without_a_quorum_jobs_run_on_grants_fail_and_the_inventory_is_stale() {
     let mut pod = Pod::v4_32().await;
-    let (mut job, hosted) =
-        (pod.daemons[1].job("--chips 4", "").await, pod.daemons[2].acquire(hosted(chip_ids(&[8]))).await);
+    let mut job = pod.daemons[1].job("--chips 4", "").await;
+    let hosted = pod.daemons[2].acquire(hosted(chip_ids(&[8]))).await;
     let short = pod.daemons[2].acquire(v1::AcquireRequest { ttl: seconds(2.0), ..chip_ids(&[9]) }).await;
     pod.etcd_process.signal(Signal::SIGKILL);
     pod.etcd_process.finish().await;
@@ -183,7 +184,8 @@ async fn a_misfit_or_a_duplicate_is_refused_and_slices_do_not_touch() {
 #[tokio::test]
 async fn no_lease_is_forgotten_by_joining_or_leaving_a_slice() {
     let pod = Pod::start(0, |etcd, host| etcd.member("v4-8", host)).await;
-    let (member, mut fence) = (pod.etcd.member("v4-8", 0), 0);
+    let member = pod.etcd.member("v4-8", 0);
+    let mut fence = 0;
     let alone = member.instead("--simulate v4-8 --host 0");
     for (from, to, saying) in [
         (&alone, &member, "it has live leases"),

@@ -16,7 +16,9 @@ async fn every_file_may_have_a_byte_order_mark_and_windows_line_ends() {
     let folders = ["credentials", "credentials/users/ursula"].map(|folder| launch.path(folder).read_dir().unwrap());
     let files = folders.into_iter().flatten().map(|entry| entry.unwrap().path()).filter(|path| path.is_file());
     let files = files.chain(["tpud.toml", "root/etc/tpu/tpu-env"].map(|name| launch.path(name)));
-    files.for_each(|path| save_as_on_windows(&path));
+    for path in files {
+        save_as_on_windows(&path);
+    }
 
     finish(tpud(["credentials", "--user", "nora"]).arg(launch.path("credentials"))).await.ok();
     let daemon = launch.start().await;

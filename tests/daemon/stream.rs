@@ -31,7 +31,8 @@ struct Attached {
 impl Attached {
     async fn new(client: &Client, lease: &v1::Lease, client_id: &str) -> Result<Self, Status> {
         let (requests, mut queued) = tokio::sync::mpsc::unbounded_channel();
-        let (lease_id, pipe) = (lease.id.clone(), PipeKind::Commands.into());
+        let lease_id = lease.id.clone();
+        let pipe = PipeKind::Commands.into();
         let opening = AttachRequest { lease_id, client_id: client_id.into(), pipe, ..Default::default() };
         let outbound = stream::iter([opening]).chain(stream::poll_fn(move |context| queued.poll_recv(context)));
         Ok(Self {
@@ -47,7 +48,8 @@ impl Attached {
     }
 
     fn send(&mut self, data: impl Into<Bytes>) {
-        let (offset, data) = (self.sent, data.into());
+        let offset = self.sent;
+        let data = data.into();
         self.sent += data.len() as u64;
         self.send_segment(Segment { offset, data, acknowledged: 0 });
     }
@@ -125,7 +127,8 @@ async fn a_fuzzed_stream_costs_its_own_lease_alone() {
     let daemon = Launch::cpu_plugin(2).start().await;
     let mut bystander = Attached::new(&daemon.client, &daemon.acquire(hosted(chips(1))).await, "a").await.unwrap();
     bystander.prepare().await;
-    let (mut random, mut survived) = (fastrand::Rng::with_seed(12), 0);
+    let mut random = fastrand::Rng::with_seed(12);
+    let mut survived = 0;
     for round in 1..=rounds {
         let lease = daemon.acquire(hosted(chips(1))).await;
         let mut victim = Attached::new(&daemon.client, &lease, "b").await.unwrap();

@@ -28,7 +28,8 @@ impl Terminal {
         let _shell = shell.env("PATH", tools::path_with_tpud()).kill_on_drop(true).spawn().unwrap();
 
         let (keyboard, (sender, screen)) = (File::from(pty.master), watch::channel(String::new()));
-        let (mut output, mut bytes) = (keyboard.try_clone().unwrap(), [0; 4096]);
+        let mut output = keyboard.try_clone().unwrap();
+        let mut bytes = [0; 4096];
         std::thread::spawn(move || {
             while let Ok(length @ 1..) = output.read(&mut bytes) {
                 sender.send_modify(|screen| screen.push_str(&String::from_utf8_lossy(&bytes[..length])));
@@ -75,7 +76,8 @@ async fn ctrl_c_and_ctrl_z_work_on_a_job_as_on_any_command() {
 #[tokio::test]
 async fn a_waiter_that_is_suspended_lets_its_turn_pass_and_queues_again() {
     let daemon = Daemon::simulate("v4-8").await;
-    let (mut terminal, lease) = (Terminal::open(&daemon).await, daemon.acquire(chips(4)).await);
+    let mut terminal = Terminal::open(&daemon).await;
+    let lease = daemon.acquire(chips(4)).await;
     terminal.press("tpud run --chips 4 -- expr 6 '*' 7\n", "in the queue").await;
     terminal.press("\x1a", "ready 148> ").await;
     assert_eq!(daemon.leases().await.len(), 2, "it keeps its place until then");

@@ -46,7 +46,11 @@ impl Launch {
 
     pub fn faults(&self) -> BTreeSet<&'static str> {
         let mut faults = BTreeSet::new();
-        let mut check = |holds: bool, otherwise| _ = holds || faults.insert(otherwise);
+        let mut check = |holds: bool, otherwise| {
+            if !holds {
+                faults.insert(otherwise);
+            }
+        };
         let ranks = self.runs.iter().filter_map(|run| Some((run, run.said("started")?))).collect_vec();
         let failure = ranks
             .iter()

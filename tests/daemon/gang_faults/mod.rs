@@ -78,7 +78,8 @@ struct World {
 impl World {
     fn plan(&self, demand: &'static str) -> Plan {
         self.planned.send_modify(|count| *count += 1);
-        let (number, mut rng) = (*self.planned.borrow(), self.rng.borrow_mut());
+        let number = *self.planned.borrow();
+        let mut rng = self.rng.borrow_mut();
         std::fs::create_dir(self.meetings.path().join(number.to_string())).unwrap();
         let failing_rank = (rng.u8(..4) == 0).then(|| rng.usize(..2));
         Plan { number, demand, failing_rank, has_launch_id: rng.u8(..3) == 0, barrier: "10s" }
@@ -123,7 +124,9 @@ impl World {
 
     /// Its hosts arrive in any order.
     async fn run_on(&self, hosts: &[usize], plan: &Plan) -> Vec<Run> {
-        let (pod, mut hosts, mut started) = (self.pod.read().await, hosts.to_vec(), Vec::new());
+        let pod = self.pod.read().await;
+        let mut hosts = hosts.to_vec();
+        let mut started = Vec::new();
         self.rng.borrow_mut().shuffle(&mut hosts);
         for host in hosts {
             started.push(self.outcome(host, self.start(&pod.daemons[host], host, plan)));
@@ -140,7 +143,8 @@ impl World {
             let demand = rng.choice(["--chips 4", "--chips 4", "--chips 8", "--shape 2x2x2", "--chips 16"]).unwrap();
             (demand, (demand == "--chips 4" && rng.u8(..3) == 0).then(|| rng.usize(..4)))
         };
-        let (plan, daemons_lost) = (self.plan(demand), self.daemons_lost.get());
+        let plan = self.plan(demand);
+        let daemons_lost = self.daemons_lost.get();
         self.let_work(&plan);
         let runs = self.run_on(&only.map_or(vec![0, 1, 2, 3], |host| vec![host]), &plan).await;
         let may_not_start = only.is_some() || self.daemons_lost.get() > daemons_lost;
@@ -154,8 +158,8 @@ impl World {
         let mut early = self.run_on(&[0, 1], &straggling).await;
 
         let failing_rank = (fault == Fault::EtcdIsDown).then_some(1);
-        let (struck, victim) =
-            (Plan { failing_rank, ..self.plan("--chip-ids 8-15") }, self.rng.borrow_mut().usize(2..4));
+        let struck = Plan { failing_rank, ..self.plan("--chip-ids 8-15") };
+        let victim = self.rng.borrow_mut().usize(2..4);
         let inject = async {
             let has_started = || ["started-0", "started-1"].iter().all(|name| self.meeting(&struck, name).exists());
             let _else_the_judge_objects = timeout(HANG, async {
@@ -192,15 +196,15 @@ impl World {
             };
             victim = (0..4).max_by_key(last_led).unwrap();
         }
-        let (daemon, is_whole_host) =
-            (&mut pod.daemons[victim], matches!(fault, Fault::HostVanishes | Fault::HostReboots));
+        let daemon = &mut pod.daemons[victim];
+        let is_whole_host = matches!(fault, Fault::HostVanishes | Fault::HostReboots);
         self.daemons_lost.set(self.daemons_lost.get() + 1);
         daemon.stop(Signal::SIGKILL).await;
-        for (&pid, (_, has_vanished)) in
-            self.running.borrow_mut().iter_mut().filter(|(_, it)| is_whole_host && it.0 == victim)
-        {
-            *has_vanished = true;
-            wipe_out(pid);
+        for (&pid, (host, has_vanished)) in self.running.borrow_mut().iter_mut() {
+            if is_whole_host && *host == victim {
+                *has_vanished = true;
+                wipe_out(pid);
+            }
         }
         let down_time =
             if matches!(fault, Fault::DaemonIsDown | Fault::HostVanishes) { DOWN_TIME } else { Duration::ZERO };
@@ -223,12 +227,19 @@ async fn each_launch_runs_once_or_fails_everywhere_and_no_status_lies() {
     let count: usize = std::env::var("TPUD_LAUNCHES").map_or(70, |count| count.parse().unwrap());
     let pod = Pod::start(4, |etcd, host| etcd.member("v4-32", host).config("[limits]\nhost_silence = '4s'")).await;
     pod.daemons[0].until_map("................").await;
-    let (running, daemons_lost, planned, launches) = Default::default();
-    let (meetings, rng) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(1).into());
-    let world = World { pod: pod.into(), meetings, rng, running, daemons_lost, planned, launches };
+    let world = World {
+        pod: pod.into(),
+        meetings: tempfile::tempdir().unwrap(),
+        rng: fastrand::Rng::with_seed(1).into(),
+        running: RefCell::default(),
+        daemons_lost: Cell::new(0),
+        planned: watch::Sender::new(0),
+        launches: RefCell::default(),
+    };
 
     let kinds = [LeaderRestarts, DaemonIsDown, HostVanishes, HostReboots, EtcdIsDown];
-    let (faults, spacing) = (Cell::new(0), LAUNCHES_FOR_EACH_FAULT.max(count / 40));
+    let faults = Cell::new(0);
+    let spacing = LAUNCHES_FOR_EACH_FAULT.max(count / 40);
     let is_over = || *world.planned.borrow() >= count && faults.get() >= kinds.len();
     let users = (0..3).map(async |_| {
         while !is_over() {
@@ -256,10 +267,8 @@ async fn each_launch_runs_once_or_fails_everywhere_and_no_status_lies() {
             found.entry(fault).or_default().push(launch);
         }
     }
-    let (failed, unstarted) = (
-        launches.iter().filter(|it| it.has_failed()).count(),
-        launches.iter().filter(|it| it.leases().is_empty()).count(),
-    );
+    let failed = launches.iter().filter(|it| it.has_failed()).count();
+    let unstarted = launches.iter().filter(|it| it.leases().is_empty()).count();
     println!(
         "{} launches and {} faults; {failed} failed, of which {unstarted} never started",
         launches.len(),

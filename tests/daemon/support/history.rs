@@ -58,7 +58,11 @@ impl History {
 
     pub fn faults(&self) -> BTreeSet<&'static str> {
         let mut faults = BTreeSet::new();
-        let mut check = |fault, is_present: bool| faults.extend(is_present.then_some(fault));
+        let mut check = |fault, is_present: bool| {
+            if is_present {
+                faults.insert(fault);
+            }
+        };
 
         let by_chip = self
             .tenures
@@ -104,7 +108,8 @@ pub async fn work(
     grants: watch::Sender<usize>,
     stop: CancellationToken,
 ) -> Vec<Tenure> {
-    let (mut rng, mut tenures) = (fastrand::Rng::with_seed(seed), Vec::new());
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let mut tenures = Vec::new();
     let now = || clock.fetch_add(1, SeqCst);
     while !stop.is_cancelled() {
         let wait = seconds(if rng.bool() { 20.0 } else { 0.0 });
@@ -118,7 +123,8 @@ pub async fn work(
             }
             outcome => outcome.unwrap(),
         };
-        let (lease, granted) = (reply.lease.unwrap(), now());
+        let lease = reply.lease.unwrap();
+        let granted = now();
         grants.send_modify(|count| *count += 1);
         let mut was_lost = false;
         for _ in 0..rng.usize(1..4) {

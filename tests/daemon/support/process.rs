@@ -107,8 +107,8 @@ impl Running {
     pub fn start(command: &mut Command) -> Self {
         let spawned = command.stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true).spawn();
         let mut child = spawned.unwrap_or_else(|error| panic!("{command:?}: {error}; has scripts/install-tools run?"));
-        let (stdout, stderr) =
-            (Lines::follow(child.stdout.take().unwrap()), Lines::follow(child.stderr.take().unwrap()));
+        let stdout = Lines::follow(child.stdout.take().unwrap());
+        let stderr = Lines::follow(child.stderr.take().unwrap());
         Self { pid: child.id().unwrap(), child, stdout, stderr }
     }
 
@@ -152,8 +152,8 @@ impl Running {
 
     /// The pid of its descendant with this name.
     pub fn descendant(&self, name: &str) -> Pid {
-        let all = procfs::process::all_processes().unwrap().filter_map(|process| process.ok()?.stat().ok());
-        let (all, mut family): (Vec<_>, _) = (all.collect(), vec![self.pid as i32]);
+        let all: Vec<_> = all_processes().collect();
+        let mut family = vec![self.pid as i32];
         while let Some(parent) = family.pop() {
             for child in all.iter().filter(|stat| stat.ppid == parent) {
                 if child.comm == name {
@@ -167,9 +167,13 @@ impl Running {
 
     /// The pids of its children.
     pub fn children(&self) -> Vec<u32> {
-        let all = procfs::process::all_processes().unwrap().filter_map(|process| process.ok()?.stat().ok());
-        all.filter(|stat| stat.ppid as u32 == self.pid && stat.state != 'Z').map(|stat| stat.pid as u32).collect()
+        let children = all_processes().filter(|stat| stat.ppid as u32 == self.pid && stat.state != 'Z');
+        children.map(|stat| stat.pid as u32).collect()
     }
+}
+
+fn all_processes() -> impl Iterator<Item = procfs::process::Stat> {
+    procfs::process::all_processes().unwrap().filter_map(|process| process.ok()?.stat().ok())
 }
 
 /// Ends a child of ours with all that it has started, and none of them has time to notice.
@@ -182,10 +186,11 @@ pub fn wipe_out(root: u32) {
         while procfs::process::Process::new(parent).and_then(|it| it.stat()).is_ok_and(|stat| !is_still(stat)) {
             let _a_keeper_may_have_woken_it = kill(Pid::from_raw(parent), Signal::SIGSTOP);
         }
-        let all = procfs::process::all_processes().unwrap().filter_map(|process| process.ok()?.stat().ok());
-        family.extend(all.filter(|stat| stat.ppid == parent).map(|stat| stat.pid));
+        family.extend(all_processes().filter(|stat| stat.ppid == parent).map(|stat| stat.pid));
     }
-    family.into_iter().for_each(|pid| _ = kill(Pid::from_raw(pid), Signal::SIGKILL));
+    for pid in family {
+        let _it_may_have_exited = kill(Pid::from_raw(pid), Signal::SIGKILL);
+    }
 }
 
 pub fn is_alive(pid: u32) -> bool {

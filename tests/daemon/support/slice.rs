@@ -25,7 +25,8 @@ impl Namespace {
 
     /// The same command, run in here.
     pub fn enter(&self, command: &Command) -> Command {
-        let (inner, mut outer) = (command.as_std(), Command::new("nsenter"));
+        let inner = command.as_std();
+        let mut outer = Command::new("nsenter");
         outer.arg(format!("--net=/proc/{}/ns/net", self.0.pid)).arg(inner.get_program()).args(inner.get_args());
         outer.env_clear().envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?)))).stdin(Stdio::null());
         outer
@@ -46,7 +47,8 @@ pub struct Network {
 
 impl Network {
     pub async fn new(count: usize) -> Self {
-        let (switch, machines) = (Namespace::new().await, join_all((0..count).map(|_| Namespace::new())).await);
+        let switch = Namespace::new().await;
+        let machines = join_all((0..count).map(|_| Namespace::new())).await;
         switch.ip("link add switch type bridge; link set switch up").await;
         for (number, machine) in machines.iter().enumerate() {
             let port = format!("link add port{number} type veth peer name wire netns {}", machine.0.pid);

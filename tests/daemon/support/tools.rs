@@ -20,6 +20,7 @@ pub fn grpcurl() -> tokio::process::Command {
 }
 
 pub fn path_with_tpud() -> String {
-    let (build, conda) = (Path::new(binary()).parent().unwrap(), installed("conda/bin"));
+    let build = Path::new(binary()).parent().unwrap();
+    let conda = installed("conda/bin");
     format!("{}:/usr/sbin:/usr/bin:/sbin:/bin:{}", build.display(), conda.display())
 }
