@@ -109,12 +109,6 @@ impl Door {
 const USER: &str = "query acquire own-by-name own-by-secret";
 const ADMIN: &str = "query acquire own-by-name own-by-secret others-by-secret others for-others admin";
 
-pub async fn with_credentials(launch: Launch) -> Launch {
-    let folder = launch.path("credentials");
-    finish(tpud(["credentials", "--user", "rita:reader,ursula", "--user", "ada:ADMIN"]).arg(&folder)).await.ok();
-    launch.with("--credentials $DIR/credentials")
-}
-
 async fn connect_as(daemon: &Daemon, user: &str) -> Client {
     let identity = Identity::load(&daemon.launch.path("credentials/users").join(user)).unwrap();
     Client::connect(daemon.tcp.parse().unwrap(), Some(identity)).await.unwrap()

@@ -112,11 +112,8 @@ async fn kills_pauses_and_partitions_break_no_promise() {
     {
         let goal = *grants.borrow() + rng.usize(10..40);
         soon(grants.subscribe().wait_for(|&count| count >= goal)).await.unwrap();
-        let last_led = |host: &usize| {
-            daemons[*host].process.log().lines().rfind(|it| it.contains("\"leading\"")).map(str::to_owned)
-        };
         let machines = match victim {
-            Victim::Leader => vec![(0..4).max_by_key(last_led).unwrap()],
+            Victim::Leader => vec![last_to_lead(&daemons)],
             Victim::Daemon => vec![rng.usize(..4)],
             Victim::EtcdMember => vec![rng.usize(4..7)],
             Victim::Quorum => rng.choose_multiple(4..7, 2),

@@ -12,7 +12,7 @@ use tpud::{
     client::{Address, Client, Identity, LeaseGuard, Update},
 };
 
-use crate::{access::with_credentials, support::*};
+use crate::support::*;
 
 #[derive(Deserialize)]
 struct Table {
@@ -90,26 +90,30 @@ impl Case {
         let Some(Request { chips, wait, local, owner }) = &self.request else {
             return Ok(client.inventory().get_inventory(v1::GetInventoryRequest::default()).await.map(drop)?);
         };
-        let chips = Some(*chips);
-        let wait = seconds(*wait);
-        let local_job = *local;
-        let owner = owner.clone();
-        let guard = held.insert(client.hold(v1::HoldRequest { chips, wait, local_job, owner, ..Default::default() }));
+        let guard = held.insert(client.hold(v1::HoldRequest {
+            chips: Some(*chips),
+            wait: seconds(*wait),
+            local_job: *local,
+            owner: owner.clone(),
+            ..Default::default()
+        }));
         if self.daemon == "restarting" {
             // The outage is what is being tested.
             tokio::time::sleep(Duration::from_secs(10)).await;
             daemon.start_again().await;
         }
         guard.granted().await?;
+        if self.then.is_empty() {
+            return Ok(());
+        }
         for command in &self.then {
             daemon.run(command).await.ok();
         }
-        while !self.then.is_empty() {
+        loop {
             if let Update::Ended(status) = guard.next().await {
                 return Err(status.into());
             }
         }
-        Ok(())
     }
 
     async fn run(self) {

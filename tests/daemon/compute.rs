@@ -10,7 +10,7 @@ use tpud::{
     client::{Client, Identity},
 };
 
-use crate::{hosted::hosted, support::*};
+use crate::support::*;
 
 pub const ADD: &str = "func.func @main(%a: tensor<2xf32>, %b: tensor<2xf32>) -> tensor<2xf32> {
     %sum = stablehlo.add %a, %b : tensor<2xf32>

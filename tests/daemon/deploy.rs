@@ -61,13 +61,17 @@ async fn the_alert_rules_are_valid_and_name_real_metrics() {
     let metrics = ureq::get(url).config().proxy(None).build().call().unwrap().body_mut().read_to_string().unwrap();
     let rules = fs::read_to_string(rules).unwrap();
     let names = rules.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| word.starts_with("tpud_"));
-    assert_eq!(names.inspect(|name| assert_says(&metrics, &format!("\n{name}"))).count(), 8);
+    let names = names.collect_vec();
+    assert_eq!(names.len(), 8);
+    for name in names {
+        assert_says(&metrics, &format!("\n{name}"));
+    }
 }
 
 #[tokio::test]
 async fn the_health_port_answers_probes_and_nothing_else() {
     let daemon = Launch::new("--simulate v4-8 --health-listen 127.0.0.1:0").start().await;
-    let serving: serde_json::Value = serde_json::from_str(&daemon.process.logs("\"serving\"").await).unwrap();
+    let serving = daemon.logged("\"serving\"").await;
     let address = serving["health"].as_str().unwrap();
     let channel =
         tonic::transport::Endpoint::from_shared(format!("http://{address}")).unwrap().connect().await.unwrap();

@@ -6,7 +6,6 @@ use tonic::Code;
 
 use crate::{
     common::etcd::wire::{RequestOp, TxnRequest},
-    inventory::scrape,
     support::{slice::*, *},
 };
 

@@ -17,19 +17,6 @@ use crate::support::*;
 
 const NOBODY: u32 = 65534;
 
-/// Has a node open until its input is closed.
-pub async fn holding(launch: &Launch, node: &str) -> Running {
-    let script = launch.expand(&format!("exec 7<$DIR/{node}; echo open; exec cat"));
-    let holder = Running::start(shell(&script).stdin(Stdio::piped()));
-    holder.prints("open").await;
-    holder
-}
-
-pub async fn until_chip(daemon: &Daemon, id: usize, wanted: impl Fn(&v1::ChipStatus) -> bool) -> v1::ChipStatus {
-    eventually("the chip looks as wanted", async || Some(daemon.inventory().await.chips.remove(id)).filter(&wanted))
-        .await
-}
-
 #[tokio::test]
 async fn a_foreign_holder_is_named_and_untouched_and_its_chip_is_not_granted() {
     let mut daemon = Daemon::simulate("v4-8").await;

@@ -11,10 +11,6 @@ use tpud::api::v1;
 
 use crate::support::*;
 
-pub fn hosted(request: v1::AcquireRequest) -> v1::AcquireRequest {
-    v1::AcquireRequest { hosted: true, ..request }
-}
-
 async fn memory(daemon: &Daemon, lease: &v1::Lease) -> Result<Vec<v1::MemoryStats>, Status> {
     let request = v1::GetMemoryStatsRequest { lease_id: lease.id.clone(), ..Default::default() };
     Ok(daemon.client.contexts().get_memory_stats(request).await?.into_inner().devices)

@@ -6,11 +6,7 @@ use nix::sys::signal::Signal;
 use tonic::Code;
 use tpud::api::v1;
 
-use crate::{
-    access::with_credentials,
-    inventory::scrape,
-    support::{slice::Pod, *},
-};
+use crate::support::{slice::Pod, *};
 
 const ALICE: u32 = 4242;
 const BOB: u32 = 4243;
@@ -113,17 +109,6 @@ async fn an_identity_is_used_or_refused_and_never_ignored() {
     assert_says(&finished.stdout, "ursula");
     assert_says(&finished.stdout, "Cordoned chips 1");
     assert_says(&finished.failure(), "an identity is for TCP");
-}
-
-/// Descriptors, and tasks if the daemon says.
-pub async fn footprint(daemon: &Daemon) -> (usize, usize) {
-    let tasks = scrape(daemon).await.lines().find_map(|line| line.strip_prefix("tpud_tasks ")?.parse().ok());
-    (daemon.process.open_files().len(), tasks.unwrap_or(0))
-}
-
-pub async fn until_footprint(daemon: &Daemon, (descriptors, tasks): (usize, usize)) {
-    let is_back = async || Some(footprint(daemon).await).filter(|now| now.0 <= descriptors && now.1 <= tasks);
-    eventually(&format!("it is back to {descriptors} descriptors and {tasks} tasks"), is_back).await;
 }
 
 #[tokio::test]

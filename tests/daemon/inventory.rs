@@ -2,23 +2,10 @@
 
 use itertools::Itertools;
 use nix::sys::signal::Signal;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tonic::Code;
 use tpud::api::v1;
 
 use crate::support::*;
-
-pub async fn scrape(daemon: &Daemon) -> String {
-    scrape_at(&daemon.metrics).await
-}
-
-pub async fn scrape_at(address: &str) -> String {
-    let mut stream = tokio::net::TcpStream::connect(address).await.unwrap();
-    let mut reply = String::new();
-    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await.unwrap();
-    stream.read_to_string(&mut reply).await.unwrap();
-    reply.split_once("\r\n\r\n").unwrap().1.to_owned()
-}
 
 #[tokio::test]
 async fn the_inventory_has_states_shapes_labels_and_a_revision() {
@@ -63,7 +50,8 @@ async fn a_watch_gives_a_snapshot_then_each_change_and_ends_at_shutdown() {
     for expected in [&[(0, Leased), (1, Leased)][..], &[(0, Free), (1, Free)], &[(3, Cordoned)]] {
         let change = soon(watch.message()).await.unwrap().unwrap();
         assert_eq!(change.chips.iter().map(|chip| (chip.id(), chip.state())).collect_vec(), expected);
-        assert!(!change.snapshot && change.revision > std::mem::replace(&mut revision, change.revision));
+        assert!(!change.snapshot && change.revision > revision);
+        revision = change.revision;
     }
     daemon.stop(Signal::SIGTERM).await.ok();
     assert_refused(watch.message().await, Code::Unavailable, "stopping");
@@ -87,9 +75,10 @@ async fn a_watcher_that_does_not_read_is_resynchronised() {
     let mut messages = 0;
     loop {
         let message = soon(watch.message()).await.unwrap().unwrap();
-        (snapshots, messages) = (snapshots + usize::from(message.snapshot), messages + 1);
+        snapshots += usize::from(message.snapshot);
+        messages += 1;
         view.resize(64, v1::ChipStatus::default());
-        for chip in message.chips {
+        for chip in &message.chips {
             view[chip.id.unwrap() as usize] = chip.clone();
         }
         if message.revision == truth.revision {
@@ -141,7 +130,7 @@ async fn metrics_and_logs_tell_the_story_without_the_secrets() {
     ] {
         assert_says(&metrics, line);
     }
-    let ended: serde_json::Value = serde_json::from_str(&daemon.process.logs("lease ended").await).unwrap();
+    let ended = daemon.logged("lease ended").await;
     assert_eq!([&ended["name"], &ended["chips"], &ended["why"]], ["a \"quoted\" job", "0-1", "released"]);
     assert!(ended["owner"].is_string() && ended["lasted_s"].is_number());
     for place in [listed, metrics, daemon.process.log()] {

@@ -5,11 +5,7 @@ use itertools::Itertools;
 use nix::sys::signal::Signal;
 use tpud::api::v1;
 
-use crate::{
-    holders::{holding, until_chip},
-    inventory::scrape,
-    support::{slice::Pod, *},
-};
+use crate::support::{slice::Pod, *};
 
 #[tokio::test]
 async fn the_log_and_the_metrics_have_the_real_cause_of_each_end() {

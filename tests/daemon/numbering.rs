@@ -4,7 +4,7 @@ use std::fs;
 
 use nix::sys::signal::Signal;
 
-use crate::{holders::holding, support::*};
+use crate::support::*;
 
 /// The sysroot's folder for the chip that was made with this index.
 fn pci_folder(index: usize) -> String {

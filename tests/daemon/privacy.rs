@@ -7,7 +7,7 @@ use prost_reflect::{DescriptorPool, Kind};
 use serde_json::{Value, json};
 use tpud::api::v1;
 
-use crate::{holders::until_chip, hosted::hosted, inventory::scrape, support::*};
+use crate::support::*;
 
 const SECRET: &str = "MARKED-SECRET-0123456789";
 /// Clears the screen, forges a line, and turns the rest round.

@@ -14,12 +14,7 @@ use nix::{
 use tokio::process::Command;
 use tpud::api::v1;
 
-use crate::{
-    access::with_credentials,
-    holders::holding,
-    identities::{footprint, until_footprint},
-    support::{slice::Pod, *},
-};
+use crate::support::{slice::Pod, *};
 
 fn host() -> (Launch, [OwnedFd; 4]) {
     let launch = Launch::new("--metrics-listen 127.0.0.1:0").with_board("v4", 4);
@@ -255,7 +250,7 @@ async fn force_frees_what_a_living_job_has_not_opened_and_names_what_it_has() {
             assert_says(&daemon.run(command).await.failure(), "`tpud revoke 1 --force`");
         }
 
-        crate::holders::until_chip(&daemon, 1, |chip| !chip.holders.is_empty()).await;
+        until_chip(&daemon, 1, |chip| !chip.holders.is_empty()).await;
         assert_says(&daemon.run("revoke 1 --force").await.ok(), &format!("open in pid {}", leftover.pid));
         daemon.restart(Signal::SIGKILL).await;
         daemon.until_map(".~..").await;

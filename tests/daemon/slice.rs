@@ -7,10 +7,7 @@ use nix::sys::signal::Signal;
 use tonic::Code;
 use tpud::api::v1::{self, get_device_request::Selector};
 
-use crate::{
-    hosted::hosted,
-    support::{slice::*, *},
-};
+use crate::support::{slice::*, *};
 
 #[tokio::test]
 async fn any_daemon_serves_the_whole_slice() {

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::{access::with_credentials, support::*};
+use crate::support::*;
 
 fn save_as_on_windows(path: &std::path::Path) {
     let text = fs::read_to_string(path).unwrap();

@@ -10,11 +10,7 @@ use nix::{
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tpud::{api::v1, client::Client};
 
-use crate::{
-    holders::{holding, until_chip},
-    inventory::scrape_at,
-    support::*,
-};
+use crate::support::*;
 
 async fn renew(client: &Client, lease: &v1::Lease) -> Result<(), tonic::Status> {
     client.leases().renew(v1::RenewRequest { lease_id: lease.id.clone(), ..Default::default() }).await.map(drop)

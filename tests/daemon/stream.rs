@@ -15,7 +15,7 @@ use tpud::{
     client::Client,
 };
 
-use crate::{compute::ADD, hosted::hosted, support::*};
+use crate::{compute::ADD, support::*};
 
 /// One replica and one partition, for any device.
 const PORTABLE: &[u8] = &[0x1a, 4, 0x20, 1, 0x28, 1, 0x20, 1];

@@ -27,7 +27,8 @@ impl Terminal {
         shell.env_clear().env("TERM", "xterm").env("PS1", "ready $?> ").env("TPUD_ADDRESS", daemon.socket.to_string());
         let _shell = shell.env("PATH", tools::path_with_tpud()).kill_on_drop(true).spawn().unwrap();
 
-        let (keyboard, (sender, screen)) = (File::from(pty.master), watch::channel(String::new()));
+        let keyboard = File::from(pty.master);
+        let (sender, screen) = watch::channel(String::new());
         let mut output = keyboard.try_clone().unwrap();
         let mut bytes = [0; 4096];
         std::thread::spawn(move || {

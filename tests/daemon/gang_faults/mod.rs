@@ -191,10 +191,7 @@ impl World {
             return;
         }
         if fault == Fault::LeaderRestarts {
-            let last_led = |host: &usize| {
-                pod.daemons[*host].process.log().lines().rfind(|it| it.contains("\"leading\"")).map(str::to_owned)
-            };
-            victim = (0..4).max_by_key(last_led).unwrap();
+            victim = last_to_lead(&pod.daemons);
         }
         let daemon = &mut pod.daemons[victim];
         let is_whole_host = matches!(fault, Fault::HostVanishes | Fault::HostReboots);

@@ -154,6 +154,13 @@ impl Launch {
     }
 }
 
+/// For a reader `rita`, a user `ursula` and an admin `ada`.
+pub async fn with_credentials(launch: Launch) -> Launch {
+    let folder = launch.path("credentials");
+    finish(tpud(["credentials", "--user", "rita:reader,ursula", "--user", "ada:ADMIN"]).arg(&folder)).await.ok();
+    launch.with("--credentials $DIR/credentials")
+}
+
 pub struct Daemon {
     pub process: Running,
     pub launch: Launch,

@@ -2,7 +2,9 @@
 
 mod daemon;
 pub mod history;
+mod holders;
 mod metadata;
+mod metrics;
 mod process;
 pub mod slice;
 mod stalls;
@@ -11,8 +13,10 @@ pub mod tools;
 
 use std::time::{Duration, Instant};
 
-pub use daemon::{Daemon, Launch};
+pub use daemon::{Daemon, Launch, with_credentials};
+pub use holders::{holding, until_chip};
 pub use metadata::MetadataMock;
+pub use metrics::{footprint, scrape, scrape_at, until_footprint};
 pub use process::{Finished, Running, finish, is_alive, python, shell, tpud, wipe_out};
 use tonic::{Code, Status};
 use tpud::{api::v1, client::Update};
@@ -46,6 +50,10 @@ pub fn chips(count: i32) -> v1::AcquireRequest {
 
 pub fn chip_ids(ids: &[i32]) -> v1::AcquireRequest {
     v1::AcquireRequest { chip_ids: ids.to_vec(), ttl: seconds(3600.0), ..Default::default() }
+}
+
+pub fn hosted(request: v1::AcquireRequest) -> v1::AcquireRequest {
+    v1::AcquireRequest { hosted: true, ..request }
 }
 
 /// A `Hold` that waits its turn and does not linger.

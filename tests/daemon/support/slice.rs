@@ -131,6 +131,13 @@ impl EtcdCluster {
     }
 }
 
+/// Its place among them. Log lines begin with their time, so the greatest is the latest.
+pub fn last_to_lead(daemons: &[Daemon]) -> usize {
+    let last_led =
+        |daemon: &Daemon| daemon.process.log().lines().rfind(|it| it.contains("\"leading\"")).map(str::to_owned);
+    daemons.iter().map(last_led).position_max().unwrap()
+}
+
 /// A slice on loopback. Its first daemon leads.
 pub struct Pod {
     pub daemons: Vec<Daemon>,
