@@ -4,24 +4,46 @@ use std::{
     fs::File,
     io::Write,
     os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     time::Duration,
 };
 
+use crate::common::{sysroot, tools};
 use crate::support::{
     Server, Slurm,
     measure::{brief, in_turns, time_command},
     table,
 };
 
+/// A made-up v4-8, whose driver's flags say that nobody has its chips.
+fn with_a_driver_that_says(root: &Path) -> Server {
+    sysroot::add_board(root, "v4", 4);
+    for index in 0..4 {
+        sysroot::write(&root.join(format!("sys/class/accel/accel{index}/is_device_owned")), "0\n");
+    }
+    Server::tpud(&format!("--sysroot {} --library {}", root.display(), tools::standin("pjrt.c")))
+}
+
 pub async fn run() {
     let (tpud, slurm) = (Server::simulate("v4-8"), Slurm::start(""));
     tpud.channel().await;
-    let mut opening = tpud.command("run --chips 1 -- cat");
-    opening.arg(tpud.folder.path().join("state/dev/accel0"));
+    let root = tempfile::tempdir().unwrap();
+    let informed = with_a_driver_that_says(root.path());
+    informed.channel().await;
+    let opening = |daemon: &Server, node: PathBuf| {
+        let mut command = daemon.command("run --chip-ids 0 -- cat");
+        command.arg(node);
+        command
+    };
+    let mut openers = [
+        opening(&tpud, tpud.folder.path().join("state/dev/accel0")),
+        opening(&informed, root.path().join("dev/accel0")),
+    ];
 
     table(
-        "Other processes | `tpud run --chips 1 -- true` | `srun --gres=gpu:tpu:1 true` | Ratio | A job that opens its chip",
+        "Other processes | `tpud run --chips 1 -- true` | `srun --gres=gpu:tpu:1 true` | Ratio | A job that opens its chip | \
+ The same, where the driver says who has it",
     );
     for others in [0, 5000] {
         let sleeper = |_| Command::new("sleep").arg("600").stdout(Stdio::null()).spawn().unwrap();
@@ -31,13 +53,14 @@ pub async fn run() {
             [time_command(&mut plain), time_command(&mut slurm.command("srun --gres=gpu:tpu:1 true"))]
         })
         .await;
-        let [opened] = in_turns(21, async || [time_command(&mut opening)]).await;
+        let [by_scan, by_driver] = in_turns(21, async || openers.each_mut().map(time_command)).await;
         println!(
-            "| {others} | {} | {} | {:.1}x | {} |",
+            "| {others} | {} | {} | {:.1}x | {} | {} |",
             brief(ours),
             brief(theirs),
             theirs.div_duration_f64(ours),
-            brief(opened)
+            brief(by_scan),
+            brief(by_driver)
         );
         for mut sleeper in sleepers {
             sleeper.kill().and_then(|()| sleeper.wait()).unwrap();

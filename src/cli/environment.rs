@@ -22,7 +22,7 @@ pub fn check(lease: &v1::Lease) -> anyhow::Result<()> {
 pub fn of(lease: &v1::Lease, rank: Option<&v1::Rank>) -> anyhow::Result<Changes> {
     check(lease)?;
     // An earlier lease's variables must not pass for the host's own.
-    let of_earlier_lease = describing_variables().chain(["TPU_MULTIPROCESS_DP".to_owned()]);
+    let of_earlier_lease = describing_variables().chain(["TPU_MULTIPROCESS_DP"]).map(str::to_owned);
     let unset = if is_under_a_lease() { of_earlier_lease.collect() } else { lease.unset_env.clone() };
     let mut set = lease.env.clone();
     set.extend(rank.into_iter().flat_map(|rank| rank.env.clone()));

@@ -1,7 +1,5 @@
 //! Leases, as the API spells them.
 
-use std::time::SystemTime;
-
 use itertools::Itertools;
 use tpud_api::{
     duration,
@@ -14,7 +12,6 @@ use super::topology;
 use crate::{
     host::environment::{Changes, JobEnvironment, Split},
     platform::Platform,
-    store::Entry,
 };
 
 pub fn end_cause(cause: Cause) -> v1::EndCause {
@@ -66,7 +63,7 @@ pub fn cause(cause: v1::EndCause) -> Cause {
 }
 
 /// What anyone may see.
-fn ending(ending: &Ending) -> v1::Ending {
+pub fn ending(ending: &Ending) -> v1::Ending {
     v1::Ending {
         cause: end_cause(ending.cause).into(),
         message: ending.message.to_string(),
@@ -181,11 +178,10 @@ pub fn held(
         // The ranks of a gang that 0.1.0 started tell their numbers from variables that are now a launcher's to set.
         let is_old_gang = lease.request.gang.as_ref().is_some_and(|gang| !gang.reports_success);
         let split = if is_old_gang && split == Split::LeftToLauncher { Split::PerHost } else { split };
-        match JobEnvironment::new(platform, &lease.chips, split, &seen) {
-            Ok(mut job) => {
-                if split == Split::PerChip || lease.request.gang.is_some() {
-                    job.introduce_peers();
-                }
+        let has_peers = split == Split::PerChip || lease.request.gang.is_some();
+        let describe = if has_peers { JobEnvironment::with_peers } else { JobEnvironment::new };
+        match describe(platform, &lease.chips, split, &seen) {
+            Ok(job) => {
                 let rank = |(host_id, env)| v1::Rank { host_id: topology::number(host_id), env };
                 view.env = job.shared.set;
                 view.unset_env = job.shared.unset;
@@ -226,35 +222,5 @@ pub fn ended(platform: &Platform, lease: &Lease, how: &Ending) -> v1::Lease {
         time_left: None,
         load: None,
         ..described(platform, lease, 0, Time::ZERO)
-    }
-}
-
-pub fn past(platform: &Platform, entry: Entry) -> v1::PastLease {
-    let between = |from: SystemTime, to: SystemTime| duration(to.duration_since(from).unwrap_or_default());
-    let ended = entry.ended();
-    let freed = entry.freed();
-    let was_granted = entry.fence > 0;
-    let Entry { id, fence, owner, name, labels, demand, since, account, hosted, preemptible, gang, .. } = entry;
-    v1::PastLease {
-        id: id.to_string(),
-        chips: topology::chips(&platform.topology, &account.chips),
-        ending: Some(ending(&entry.ending)),
-        exit_status: entry.ending.exit_status,
-        granted: was_granted.then(|| since.into()),
-        ended: Some(ended.into()),
-        waited: Some(if was_granted { duration(account.waited) } else { between(since, ended) }),
-        ran: was_granted.then(|| between(since, ended)),
-        overstayed: was_granted.then(|| between(ended, freed)),
-        chip_seconds: account.chip_seconds,
-        peak_memory_bytes: account.peak_memory_bytes,
-        mean_duty_cycle: account.mean_duty_cycle(),
-        fence,
-        owner,
-        name,
-        labels,
-        demand,
-        hosted,
-        preemptible,
-        gang,
     }
 }

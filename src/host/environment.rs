@@ -3,7 +3,7 @@
 //! A lease is described as a TPU VM of its size would be, and how its chips are divided among processes is left to
 //! whoever starts those. The whole slice needs no description, since its hosts have one already.
 
-use std::{collections::BTreeMap, process::Command};
+use std::{collections::BTreeMap, mem, process::Command};
 
 use itertools::Itertools;
 use tpud_api::{
@@ -33,10 +33,9 @@ pub fn is_under_a_lease() -> bool {
 }
 
 /// All that tell a job which chips to open, and what is around them.
-pub fn describing_variables() -> impl Iterator<Item = String> {
+pub fn describing_variables() -> impl Iterator<Item = &'static str> {
     // A TPU job may use a GPU too.
-    let names = NARROWING_VARIABLES.into_iter().chain(DESCRIBING_VARIABLES).filter(|name| !name.starts_with("CUDA"));
-    names.map(str::to_owned)
+    NARROWING_VARIABLES.into_iter().chain(DESCRIBING_VARIABLES).filter(|name| !name.starts_with("CUDA"))
 }
 
 /// How many processes a chip can have.
@@ -79,8 +78,6 @@ pub struct JobEnvironment {
     pub shared: Changes,
     /// In order: each process's host, and what it adds.
     pub ranks: Vec<(usize, Variables)>,
-    /// What `torchrun` would add to each of those, by which a job's processes find each other.
-    peers: Vec<Variables>,
 }
 
 fn variables<const N: usize>(pairs: [(&str, String); N]) -> impl Iterator<Item = (String, String)> {
@@ -114,21 +111,39 @@ impl JobEnvironment {
     /// `slots` is ascending and not empty. It fails if libtpu cannot safely be told to open just these.
     pub fn new(platform: &Platform, slots: &[Slot], split: Split, seen: &dyn Fn(Slot) -> Observation) -> Result<Self> {
         let chips = slots.iter().map(|&slot| platform.topology.chip_in(slot)).collect_vec();
+        Self::of(&Job::new(platform, &chips, split, seen))
+    }
+
+    /// Each rank also gets what `torchrun` would add, by which a job's processes find each other.
+    pub fn with_peers(
+        platform: &Platform,
+        slots: &[Slot],
+        split: Split,
+        seen: &dyn Fn(Slot) -> Observation,
+    ) -> Result<Self> {
+        let chips = slots.iter().map(|&slot| platform.topology.chip_in(slot)).collect_vec();
         let job = Job::new(platform, &chips, split, seen);
+        let mut this = Self::of(&job)?;
+        for (task, (_, own)) in this.ranks.iter_mut().enumerate() {
+            own.extend(job.peers(task));
+        }
+        Ok(this)
+    }
+
+    fn of(job: &Job) -> Result<Self> {
         let mut shared = job.shared();
         let mut of_process: Vec<_> = job.on_each.iter().map(|process| job.of_process(process)).try_collect()?;
         if let [only] = &mut of_process[..] {
-            shared.set.append(only);
+            shared.set.extend(mem::take(only));
         }
         let processes = job.hosts.iter().cartesian_product(of_process).enumerate();
         let ranks =
             processes.map(|(task, (chips, own))| (chips[0].host_id, own.into_iter().chain(job.ids(task)).collect()));
         let mut ranks = ranks.collect_vec();
         if let [(_, only)] = &mut ranks[..] {
-            shared.set.append(only);
+            shared.set.extend(mem::take(only));
         }
-        let peers = (0..ranks.len()).map(|task| job.peers(task)).collect();
-        Ok(Self { shared, ranks, peers })
+        Ok(Self { shared, ranks })
     }
 
     /// For the host that has these chips. It is described in full, since a container may not reach the VM's metadata.
@@ -153,12 +168,6 @@ impl JobEnvironment {
         changes.set.extend(job.ids(slots[0] / slots.len()));
         changes.unset.retain(|name| !changes.set.contains_key(name));
         Ok(changes)
-    }
-
-    pub fn introduce_peers(&mut self) {
-        for ((_, own), peers) in self.ranks.iter_mut().zip(&mut self.peers) {
-            own.append(peers);
-        }
     }
 }
 
@@ -236,8 +245,8 @@ impl<'a> Job<'a> {
             // Those of the whole slice's links hold for a job that has all of it.
             let is_kept =
                 |name: &str| self.has_whole_slice() && ["TPU_TOPOLOGY_ALT", "ENABLE_ICI_RESILIENCY"].contains(&name);
-            changes.unset =
-                describing_variables().filter(|name| !changes.set.contains_key(name) && !is_kept(name)).collect();
+            let unset = describing_variables().filter(|&name| !changes.set.contains_key(name) && !is_kept(name));
+            changes.unset = unset.map(str::to_owned).collect();
         }
         if !self.has_whole_hosts() {
             // Or vLLM's data-parallel workers would take the host's first chips, whoever has them.

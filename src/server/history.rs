@@ -4,12 +4,13 @@ use std::time::{Duration, SystemTime};
 
 use itertools::Itertools;
 use tonic::Status;
-use tpud_api::{error::fail, v1};
+use tpud_api::{duration, error::fail, v1};
 
 use super::Shared;
 use crate::{
-    convert::{lease as view, request},
-    store::Query,
+    convert::{lease as view, request, topology},
+    platform::Platform,
+    store::{Entry, Query},
 };
 
 const DEFAULT_PAGE_SIZE: usize = 100;
@@ -35,7 +36,7 @@ impl Shared {
         let machine = self.coordinator.snapshot();
         let (entries, next) = self.coordinator.history()?.list(&machine, &query, most, before).await?;
         Ok(v1::ListHistoryResponse {
-            leases: entries.into_iter().map(|entry| view::past(&self.platform, entry)).collect(),
+            leases: entries.into_iter().map(|entry| past_lease(&self.platform, entry)).collect(),
             next_page_token: next.map(|key| key.to_string()).unwrap_or_default(),
         })
     }
@@ -57,5 +58,35 @@ impl Shared {
             source: self.coordinator.term,
             complete_since: usage.complete_since.map(Into::into),
         })
+    }
+}
+
+fn past_lease(platform: &Platform, entry: Entry) -> v1::PastLease {
+    let between = |from: SystemTime, to: SystemTime| duration(to.duration_since(from).unwrap_or_default());
+    let ended = entry.ended();
+    let freed = entry.freed();
+    let was_granted = entry.fence > 0;
+    let Entry { id, fence, owner, name, labels, demand, since, account, hosted, preemptible, gang, .. } = entry;
+    v1::PastLease {
+        id: id.to_string(),
+        chips: topology::chips(&platform.topology, &account.chips),
+        ending: Some(view::ending(&entry.ending)),
+        exit_status: entry.ending.exit_status,
+        granted: was_granted.then(|| since.into()),
+        ended: Some(ended.into()),
+        waited: Some(if was_granted { duration(account.waited) } else { between(since, ended) }),
+        ran: was_granted.then(|| between(since, ended)),
+        overstayed: was_granted.then(|| between(ended, freed)),
+        chip_seconds: account.chip_seconds,
+        peak_memory_bytes: account.peak_memory_bytes,
+        mean_duty_cycle: account.mean_duty_cycle(),
+        fence,
+        owner,
+        name,
+        labels,
+        demand,
+        hosted,
+        preemptible,
+        gang,
     }
 }

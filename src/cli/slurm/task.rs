@@ -35,6 +35,7 @@ async fn prepare(options: &Options) -> anyhow::Result<()> {
     if counted == 0 {
         // It may have been submitted from a job that has chips.
         let inherited = describing_variables()
+            .map(str::to_owned)
             .chain(["TPUD_LEASE", "TPUD_FENCE"].map(str::to_owned))
             .filter(|_| is_under_a_lease());
         return Ok(output::print(&inherited.map(|name| format!("unset {name}")).join("\n"))?);
