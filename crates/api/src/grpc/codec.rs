@@ -2,10 +2,10 @@
 
 use std::marker::PhantomData;
 
-use bytes::{BufMut, Bytes, BytesMut};
+use bytes::{Buf, BufMut, Bytes, BytesMut};
 use prost::Message;
-use tonic::codec::BufferSettings;
-use tonic_prost::{ProstDecoder, ProstEncoder};
+use tonic::{Status, codec::{BufferSettings, DecodeBuf}};
+use tonic_prost::ProstEncoder;
 
 /// A message as gRPC frames it: not compressed, then its length.
 pub fn frame(message: &impl Message) -> Bytes {
@@ -39,13 +39,30 @@ impl<T: Message + 'static, U: Message + Default + 'static> tonic::codec::Codec f
     type Encode = T;
     type Decode = U;
     type Encoder = ProstEncoder<T>;
-    type Decoder = ProstDecoder<U>;
+    type Decoder = Decoder<U>;
 
     fn encoder(&mut self) -> Self::Encoder {
         ProstEncoder::new(buffers())
     }
 
     fn decoder(&mut self) -> Self::Decoder {
-        ProstDecoder::new(buffers())
+        Decoder(PhantomData)
+    }
+}
+
+/// Prost reads a large message half again as fast from `Bytes` as from tonic's own buffer.
+pub struct Decoder<U>(PhantomData<U>);
+
+impl<U: Message + Default> tonic::codec::Decoder for Decoder<U> {
+    type Item = U;
+    type Error = Status;
+
+    fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<U>, Status> {
+        let message = buffer.copy_to_bytes(buffer.remaining());
+        U::decode(message).map(Some).map_err(|cause| Status::internal(cause.to_string()))
+    }
+
+    fn buffer_settings(&self) -> BufferSettings {
+        buffers()
     }
 }
