@@ -156,7 +156,7 @@ async fn a_job_that_ends_while_the_daemon_is_away_does_not_keep_its_chips() {
     job.logs("the daemon is away").await;
     job.finish().await.ok();
     daemon.start_again().await;
-    assert_says(&daemon.gone("1").await, "its job has exited");
+    daemon.until_map("....").await;
 }
 
 #[tokio::test]
