@@ -33,7 +33,7 @@ impl From<&JobReport> for peer::Outcome {
 
 impl From<peer::Outcome> for JobReport {
     fn from(peer::Outcome { is_gone, failure, exit_status }: peer::Outcome) -> Self {
-        Self { is_gone, failure: failure.map(Into::into), exit_status, gone_at: None }
+        Self { is_gone, failure: failure.map(Into::into), exit_status, ..Self::default() }
     }
 }
 

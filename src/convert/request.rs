@@ -57,7 +57,13 @@ pub fn job_report(asked: &v1::ReleaseRequest) -> Result<JobReport> {
     };
     let gone_at = asked.job_end_time.map(SystemTime::try_from).transpose();
     let gone_at = gone_at.map_err(|cause| error!(INVALID_ARGUMENT, "job_end_time: {cause}"))?;
-    Ok(JobReport { is_gone: asked.job_ended, failure, exit_status: asked.exit_status, gone_at })
+    Ok(JobReport {
+        is_gone: asked.job_ended,
+        failure,
+        exit_status: asked.exit_status,
+        gone_at,
+        was_preempted: asked.preempted,
+    })
 }
 
 pub fn check_labels(labels: &BTreeMap<String, String>) -> Result<()> {

@@ -155,7 +155,7 @@ impl Task {
                     // Whoever has spoken in time is heard before any deadline counts.
                     commands.extend(std::iter::from_fn(|| self.commands.try_recv().ok()));
                     if alarm.deadline().elapsed() > HEARTBEAT {
-                        commands.push(Command::fact(Event::Resumed));
+                        commands.insert(0, Command::fact(Event::Resumed));
                     }
                     commands.push(Command::fact(Event::Tick));
                 }

@@ -125,6 +125,51 @@ async fn a_job_that_ends_while_the_daemon_is_down_has_its_status_kept_and_is_not
     assert!(untold.exit_status.is_none() && time(untold.ended) < both_gone, "{untold:?}");
 }
 
+fn ended_at(lease: &v1::PastLease) -> SystemTime {
+    lease.ended.unwrap().try_into().unwrap()
+}
+
+#[tokio::test]
+async fn a_job_that_ends_while_the_daemon_is_paused_is_recorded_as_it_ended() {
+    let daemon = Daemon::simulate("v4-8").await;
+    let mut job = daemon.job("--chips 1", "echo started; read line; exit 3").await;
+    daemon.process.signal(Signal::SIGSTOP);
+    job.say("go").await;
+    job.finish().await;
+    let paused_until = SystemTime::now();
+    daemon.process.signal(Signal::SIGCONT);
+    let past = daemon.past("1").await;
+    assert_eq!((past.ending.as_ref().unwrap().cause(), past.exit_status), (EndCause::JobFailed, Some(3)));
+    assert!(ended_at(&past) < paused_until, "{past:?}");
+}
+
+#[tokio::test]
+async fn a_job_that_is_being_ended_as_the_daemon_goes_down_keeps_its_cause_and_status() {
+    let mut daemon = Daemon::simulate("v4-8").await;
+    let script = "trap 'echo warned' TERM; sleep 1000 & echo started; until read line; do :; done; exit 7";
+    let mut cancelled = daemon.job("--chips 2 --kill-after 5m", script).await;
+    let mut preempted = daemon.job("--chips 2 --preemptible", script).await;
+    daemon.run("cancel 1").await.ok();
+    let waiter = daemon.enqueue(chips(4)).await;
+    for job in [&cancelled, &preempted] {
+        job.prints("warned").await;
+    }
+    daemon.stop(Signal::SIGKILL).await;
+    drop(waiter);
+    for job in [&mut cancelled, &mut preempted] {
+        job.say("go").await;
+        job.finish().await;
+    }
+    let both_gone = SystemTime::now();
+
+    daemon.start_again().await;
+    for (id, cause) in [("1", EndCause::Cancelled), ("2", EndCause::Preempted)] {
+        let past = daemon.past(id).await;
+        assert_eq!((past.ending.as_ref().unwrap().cause(), past.exit_status), (cause, Some(7)));
+        assert!(ended_at(&past) + Duration::try_from(past.overstayed.unwrap()).unwrap() < both_gone, "{past:?}");
+    }
+}
+
 #[tokio::test]
 async fn a_holder_cannot_shorten_its_charge_by_saying_that_its_job_ended_long_ago() {
     let daemon = Daemon::simulate("v4-8").await;

@@ -1,5 +1,7 @@
 //! A lease that is held for as long as a value lives.
 
+use std::time::SystemTime;
+
 use tokio::{
     sync::{oneshot, watch},
     task::JoinHandle,
@@ -155,6 +157,7 @@ async fn hold_and_release(
         failure: failure.unwrap_or_default(),
         exit_status,
         guest_only,
+        job_end_time: job_ended.then(|| SystemTime::now().into()),
         ..Default::default()
     };
     match client.send_release(release).await {

@@ -67,7 +67,7 @@ impl Rank {
             is_gone: again.job_ended,
             failure,
             exit_status: again.exit_status,
-            gone_at: None,
+            ..JobReport::default()
         }));
         let say_why = async {
             tokio::time::sleep(QUICK_ANSWER).await;

@@ -97,6 +97,7 @@ pub async fn run_job(held: Held, arguments: &Arguments, front: &Front) -> anyhow
 
     let was_preempted = was_preempted && (report.job_ended || !is_cancelled(&client, &lease.id).await);
     let is_told = tell.take_output() == Some(true);
+    let report = v1::ReleaseRequest { preempted: was_preempted, ..report.clone() };
     let untold = report_gone(&client, &report, is_told, gone_at).await;
     Ok(Outcome { status: exit.status, was_preempted, untold })
 }
@@ -126,14 +127,16 @@ async fn report_gone(
     gone_at: SystemTime,
 ) -> Option<v1::ReleaseRequest> {
     let gone = v1::ReleaseRequest { job_ended: true, ..first.clone() };
-    if !is_told && !first.rank_only {
-        return Some(v1::ReleaseRequest { job_end_time: Some(gone_at.into()), ..gone });
-    }
+    let mut has_heard = is_told;
     if is_told && !first.job_ended {
         // So that the chips are free by the time that we exit, which would tell the daemon as much.
-        let _ = client.leases().release(gone).await;
+        has_heard = !client.leases().release(gone.clone()).await.is_err_and(|status| tpud_api::is_outage(&status));
     }
-    None
+    // A rank has its own way to be heard, and a guest's outcome is not kept.
+    if has_heard || first.rank_only || first.guest_only {
+        return None;
+    }
+    Some(v1::ReleaseRequest { job_end_time: Some(gone_at.into()), ..gone })
 }
 
 /// How a job's commands have ended.

@@ -152,6 +152,8 @@ pub struct JobReport {
     pub exit_status: Option<i32>,
     /// When it went, if that could not be said at the time.
     pub gone_at: Option<SystemTime>,
+    /// It has stopped for a notice of preemption.
+    pub was_preempted: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -287,7 +289,7 @@ pub struct Volatile {
     pub followers: u32,
     /// How many of those are each host's rank's.
     pub attached: OrdMap<usize, u32>,
-    /// Its holder has not been heard since the daemon was away, so its job may have gone meanwhile.
+    /// The daemon has been away, and does not know yet whether the lease's job has gone meanwhile.
     pub is_out_of_touch: bool,
     pub expires: Option<Time>,
     pub wait_until: Time,

@@ -961,6 +961,7 @@ class ReleaseRequest(google.protobuf.message.Message):
     CANCEL_FIELD_NUMBER: builtins.int
     GUEST_ONLY_FIELD_NUMBER: builtins.int
     JOB_END_TIME_FIELD_NUMBER: builtins.int
+    PREEMPTED_FIELD_NUMBER: builtins.int
     lease_id: builtins.str
     secret: builtins.str
     """The owner and admins may leave it out."""
@@ -978,9 +979,11 @@ class ReleaseRequest(google.protobuf.message.Message):
     """The job is not wanted any more. The lease ends as cancelled, and `tpud run --requeue` does not ask again."""
     guest_only: builtins.bool
     """The lease lives on. With `job_ended`, this says that the caller's `guest` job has gone."""
+    preempted: builtins.bool
+    """The job has stopped for a notice of preemption, which a daemon that has restarted since does not remember."""
     @property
     def job_end_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
-        """With `job_ended`, for a job that ended while the daemon was away. Its owner is charged only until then."""
+        """With `job_ended`: when the job ended. If the daemon was away then, the owner is charged only until that time."""
 
     def __init__(
         self,
@@ -994,9 +997,10 @@ class ReleaseRequest(google.protobuf.message.Message):
         cancel: builtins.bool = ...,
         guest_only: builtins.bool = ...,
         job_end_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        preempted: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "exit_status", b"exit_status", "job_end_time", b"job_end_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "cancel", b"cancel", "exit_status", b"exit_status", "failure", b"failure", "guest_only", b"guest_only", "job_end_time", b"job_end_time", "job_ended", b"job_ended", "lease_id", b"lease_id", "rank_only", b"rank_only", "secret", b"secret"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "cancel", b"cancel", "exit_status", b"exit_status", "failure", b"failure", "guest_only", b"guest_only", "job_end_time", b"job_end_time", "job_ended", b"job_ended", "lease_id", b"lease_id", "preempted", b"preempted", "rank_only", b"rank_only", "secret", b"secret"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_exit_status", b"_exit_status"]) -> typing.Literal["exit_status"] | None: ...
 
 global___ReleaseRequest = ReleaseRequest

@@ -33,6 +33,7 @@ impl Step<'_> {
             let until = gone_at.unwrap_or(SystemTime::UNIX_EPOCH).min(self.now.wall).max(lease.charged_until());
             self.charge_until(&mut lease, until);
             lease.account.is_closed = true;
+            lease.account.ended = lease.account.ended.map(|ended| ended.min(until));
         }
         Arc::new(lease)
     }
@@ -67,6 +68,8 @@ impl Step<'_> {
         let mut lease = lease.clone();
         lease.note_load(self.now.time);
         self.charge(&mut lease);
+        // Only a holder that is still expected back can have news of the outage after this long.
+        lease.volatile.is_out_of_touch &= lease.volatile.expires.is_some();
         lease.volatile.checkpoint_at = Some(self.after(CHECKPOINT_EVERY));
         self.save(lease);
     }

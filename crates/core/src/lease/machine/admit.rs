@@ -175,7 +175,7 @@ impl Step<'_> {
         let Ok(lease) = self.machine.live_lease(id).cloned() else { return };
         let lease = self.unfollow(&lease, seat);
         if lease.volatile.followers == 0 {
-            self.await_return(&lease.with(|it| it.volatile.is_out_of_touch = true));
+            self.await_return(&lease.with(|it| it.volatile.is_out_of_touch = lease.has_a_job_that_runs()));
         }
     }
 

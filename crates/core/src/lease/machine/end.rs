@@ -46,7 +46,15 @@ impl Step<'_> {
             _ => ending_of_release(&lease, by, report),
         };
         if report.is_gone && lease.request.job.is_some() {
-            let lease = self.note_late_exit(&lease, report);
+            let mut lease = self.note_late_exit(&lease, report);
+            // Its holder hung up only because it had given up waiting for the daemon.
+            if let Phase::Draining { ending: earlier, .. } = &mut lease.phase
+                && earlier.cause == Cause::HungUp
+                && lease.volatile.is_out_of_touch
+                && report.gone_at.is_some_and(|gone_at| Some(gone_at) <= lease.account.ended)
+            {
+                *earlier = ending.clone();
+            }
             let lease = self.excuse_outage(lease, report.gone_at.or(Some(self.now.wall)));
             self.vacated(&lease, ending);
         } else if lease.request.scope == Scope::UntilReleased {
@@ -120,7 +128,8 @@ impl Step<'_> {
             lease.account.ended = Some(if lease.account.is_closed { lease.charged_until() } else { self.now.wall });
             lease.account.chips = lease.chips.clone();
         }
-        let mut lease = Lease { phase, revocation: None, volatile: Volatile::default(), ..lease };
+        let volatile = Volatile { is_out_of_touch: lease.volatile.is_out_of_touch, ..Volatile::default() };
+        let mut lease = Lease { phase, revocation: None, volatile, ..lease };
         lease.volatile.checkpoint_at = Some(self.after(CHECKPOINT_EVERY));
         lease.volatile.phase_until = Some(self.after(patience_with(&lease)));
         self.drain(lease);
@@ -136,8 +145,11 @@ impl Step<'_> {
 
     /// Keeps a lease that is over on just the chips that are still in use.
     pub(super) fn drain(&mut self, mut lease: Lease) {
-        self.charge(&mut lease);
         let occupied = matches!(lease.phase, Phase::Draining { occupied: true, .. });
+        // The outage is charged only once it is known how much of it the job has outlived.
+        if !(occupied && lease.volatile.is_out_of_touch) {
+            self.charge(&mut lease);
+        }
         let machine = &*self.machine;
         let is_occupied =
             |chip| occupied && (lease.is_occupied_as_a_whole() || lease.job_on(machine.grid.host_of(chip)).is_some());
@@ -288,6 +300,7 @@ pub(super) fn ending_of_release(lease: &Lease, by: Option<&Principal>, report: &
             Ending::new(notice.ending.cause, format!("{}; its job ended with {failure}", notice.ending.message))
         }
         _ if lease.fence == 0 => Ending::new(Cause::Cancelled, format!("cancelled{by} before it was granted")),
+        _ if report.was_preempted && lease.request.preemptible => Ending::new(Cause::Preempted, "preempted"),
         (None, Some(failure)) => Ending::new(Cause::JobFailed, format!("its job failed: {failure}")),
         (None, None) => Ending::new(Cause::Released, format!("released{by}")),
     };

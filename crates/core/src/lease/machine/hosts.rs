@@ -117,8 +117,13 @@ impl Step<'_> {
         } else if lease.request.job.is_none() {
             self.guest_left(lease.id, host, None).expect("the lease is there");
         } else {
+            let message = if lease.volatile.is_out_of_touch {
+                "its job has exited while the daemon was away, so its outcome is not known"
+            } else {
+                "its job has exited"
+            };
             let lease = self.excuse_outage(Arc::unwrap_or_clone(lease), None);
-            self.vacated(&lease, Ending::new(Cause::HungUp, "its job has exited"));
+            self.vacated(&lease, Ending::new(Cause::HungUp, message));
         }
     }
 

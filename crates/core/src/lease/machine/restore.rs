@@ -80,6 +80,7 @@ impl Step<'_> {
     /// Gives a stored lease all its time to come back. What has become of its job or driver process is for its agents to say.
     pub(super) fn take_up(&mut self, stored: &Lease) {
         let mut lease = stored.clone();
+        lease.volatile.is_out_of_touch = lease.has_a_job_that_runs();
         lease.volatile.checkpoint_at = (lease.fence > 0).then(|| self.after(CHECKPOINT_EVERY));
         if lease.ending().is_some() {
             lease.volatile.phase_until = Some(self.after(super::end::patience_with(&lease)));
@@ -91,7 +92,6 @@ impl Step<'_> {
         let used = if stored.fence > 0 { age } else { Duration::ZERO };
         volatile.time_up_at = stored.time_limit.map(|limit| self.after(limit.saturating_sub(used)));
         volatile.followers = volatile.followers.max(stored.request.unattended.into());
-        volatile.is_out_of_touch = volatile.followers == 0;
         volatile.lost_chip = self.machine.lost_chip(stored);
         volatile.wait_until = self.after(RESTART_GRACE.max(stored.wait));
         volatile.revoked_at = self.after(stored.revocation.as_ref().map(|it| it.grace).unwrap_or_default());
@@ -126,11 +126,21 @@ impl Step<'_> {
 
     pub(super) fn resume(&mut self) {
         for lease in self.machine.clone().leases_after(0) {
-            if lease.volatile.expires.is_some() {
-                self.await_return(lease);
+            let mut lease = lease.clone();
+            if lease.has_a_job_that_runs() {
+                lease = self.update(lease.with(|it| it.volatile.is_out_of_touch = true));
             }
-            self.restart_silences(lease);
+            if lease.volatile.expires.is_some() {
+                self.await_return(&lease);
+            }
+            self.restart_silences(&lease);
         }
+    }
+}
+
+impl Lease {
+    pub(super) fn has_a_job_that_runs(&self) -> bool {
+        self.request.job.is_some() && self.fence > 0 && self.is_in_use()
     }
 }
 

@@ -131,6 +131,7 @@ impl World {
                     failure: Some("how".into()),
                     exit_status: Some(1),
                     gone_at: self.rng.bool().then(|| self.now.wall - Duration::from_secs(self.rng.u64(..100))),
+                    was_preempted: false,
                 };
                 Event::Release { id: self.some_lease(|_| true), by: None, report }
             }
