@@ -34,7 +34,7 @@ spec:
         # A root pod may mount the socket, so nobody is an admin there. The driver has this credential, which never
         # leaves the pod.
         - name: credentials
-          image: tpud:0.1.0
+          image: tpud:0.2.0
           args: [credentials, /credentials, "--user=tpud-dra:admin"]
           securityContext: &unprivileged
             allowPrivilegeEscalation: false
@@ -44,7 +44,7 @@ spec:
             - {name: credentials, mountPath: /credentials}
       containers:
         - name: tpud
-          image: tpud:0.1.0
+          image: tpud:0.2.0
           # The kubelet's gRPC probes come to the pod's address without TLS, so they get a port that has only health.
           args:
             - serve
@@ -84,7 +84,7 @@ spec:
             - {name: tmp, mountPath: /tmp}
             - {name: credentials, mountPath: /credentials, readOnly: true}
         - name: dra
-          image: tpud:0.1.0
+          image: tpud:0.2.0
           command: [tpud-dra]
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}

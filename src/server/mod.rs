@@ -85,6 +85,8 @@ pub fn routes(shared: Arc<Shared>) -> anyhow::Result<(Routes, HealthReporter)> {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(tpud_api::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+            // So that grpcurl can show an error's reason.
+            .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
     };
     macro_rules! routes {
         ($($service:expr),+ $(,)?) => {

@@ -115,3 +115,11 @@ async fn a_mistake_in_the_file_is_named_with_its_line() {
         }
     }
 }
+
+#[tokio::test]
+async fn grpcurl_shows_an_errors_reason() {
+    let daemon = Daemon::simulate("v4-8").await;
+    daemon.acquire(chips(4)).await;
+    let refused = finish(&mut daemon.grpcurl("tpud.v1.LeaseService/Acquire", r#"{"chips": 1}"#)).await;
+    assert_says(&refused.stderr, r#""reason": "NO_ROOM""#);
+}
