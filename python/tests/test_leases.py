@@ -10,6 +10,7 @@ from jax.experimental import mesh_utils
 
 import tpud
 from tpud import _environment
+from tpud.v1 import lease_pb2
 from tpud.v1.lease_pb2 import END_CAUSE_PREEMPTED
 
 
@@ -117,9 +118,28 @@ def test_all_of_the_daemons_variables_are_taken_and_no_others(serve):
         assert lease.ranks == [{**sent.env, **rank.env} for rank in sent.ranks]
         assert (len(lease.ranks), lease.ranks[7]["TPU_PROCESS_BOUNDS"]) == (8, "2,2,2")
     planted = {"PATH": "x", "LD_PRELOAD": "x", "TPU_LIBRARY_PATH": "x", "TPU_TOPOLOGY": "$(x)", "TPU_WORKER_ID": "0"}
-    assert tpud.Environment(planted, [], lambda: None) == {"TPU_WORKER_ID": "0"}
     inherited = {"PATH": "/bin", "TPU_NAME": "pod"}
-    assert tpud.Environment({}, inherited, lambda: None).over(inherited) == {"PATH": "/bin"}
+    sent = lease_pb2.Lease(id="$(x)", fence=7, env=planted, unset_env=inherited)
+    environment = tpud.Environment(sent, lease_pb2.Rank(), lambda: None)
+    assert environment == {"TPU_WORKER_ID": "0"}
+    assert environment.over(inherited) == {"PATH": "/bin", "TPU_WORKER_ID": "0", "TPUD_FENCE": "7"}
+
+
+def test_a_child_is_told_of_its_own_lease_and_not_of_an_earlier_one(serve):
+    with serve("--simulate", "v4-8").client.acquire(1) as lease:
+        child = lease.env.over({"TPUD_LEASE": "99", "TPUD_FENCE": "1", "TPUD_SECRET": "another's"})
+        assert (child["TPUD_LEASE"], child["TPUD_FENCE"], child.get("TPUD_SECRET")) == (
+            lease.id,
+            str(lease.fence),
+            None,
+        )
+
+
+def test_a_missing_identity_and_a_time_in_words_are_refused_by_name(serve, tmp_path):
+    with pytest.raises(tpud.InvalidRequest, match=r"ca\.pem"):
+        tpud.Client("127.0.0.1:1", identity=tmp_path)
+    with pytest.raises(tpud.InvalidRequest, match="number of seconds"):
+        serve("--simulate", "v4-8").client.acquire(1, wait="10m")
 
 
 def test_python_and_rust_allow_the_same_variables():

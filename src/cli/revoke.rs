@@ -35,7 +35,7 @@ pub async fn run(session: &Session, Arguments { lease, reason, grace, force }: A
             Some(notice) => format!("Lease {id} ends in {}.", render::span(notice.remaining)),
             None if reply.draining.is_empty() => format!("Lease {id} has ended."),
             None if force => {
-                format!("Lease {id} has ended. These chips are still open, and come free when closed:\n{chips}")
+                format!("Lease {id} has ended. These chips are not free yet:\n{chips}")
             }
             None => {
                 format!("Lease {id} has ended. These chips drain until its job ends; --force does not wait:\n{chips}")

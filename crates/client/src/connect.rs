@@ -29,13 +29,13 @@ pub enum ConnectError {
     #[error("cannot reach a daemon at {address}: {}", root_cause(.cause))]
     Unreachable { address: Address, cause: transport::Error },
     #[error(
-        "TLS with the daemon at {address} failed: {}; an identity must come from that daemon's own credentials, if it \
-         has any",
+        "TLS with the daemon at {address} failed: {}; the identity must come from that daemon's credentials, and they \
+         must name this host (`tpud credentials --host`)",
         root_cause(.cause)
     )]
     Tls { address: Address, cause: transport::Error },
     #[error(
-        "no daemon is running here (tried {}); start one with `tpud serve`, or give --address",
+        "no daemon is running here (tried {}); start its service or `tpud serve`, or give --address",
         Address::local().map(|address| address.to_string()).join(", ")
     )]
     NoLocalDaemon,

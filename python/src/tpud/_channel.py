@@ -60,7 +60,10 @@ class Identity:
         path = Path(folder).expanduser()
 
         def read(name: str) -> bytes:
-            return (path / name).read_bytes().removeprefix(codecs.BOM_UTF8)
+            try:
+                return (path / name).read_bytes().removeprefix(codecs.BOM_UTF8)
+            except OSError as error:
+                raise InvalidRequest(f"cannot read the identity {path.absolute()}: {name}: {error.strerror}") from None
 
         has_certificate = (path / "client.pem").exists()
         return cls(
@@ -124,7 +127,7 @@ def find_local() -> str:
         # A daemon that is there and refuses us must not be reached another way.
         if failure not in _NOBODY_THERE:
             raise Unavailable(f"cannot reach a daemon at {address}: {os.strerror(failure)}")
-    raise Unavailable("no daemon is running here; start one with `tpud serve`, or give an address")
+    raise Unavailable("no daemon is running here; start its service or `tpud serve`, or give an address")
 
 
 def check_tls(address: str, identity: Identity) -> None:
@@ -143,7 +146,8 @@ def check_tls(address: str, identity: Identity) -> None:
     except ssl.SSLError as error:
         raise Unauthenticated(
             f"TLS with the daemon at {address} failed: {error}; "
-            "an identity must come from that daemon's own credentials, if it has any"
+            "the identity must come from that daemon's credentials, "
+            "and they must name this host (`tpud credentials --host`)"
         ) from None
     except OSError:
         pass

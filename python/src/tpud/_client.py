@@ -346,7 +346,7 @@ def _this_process() -> lease_pb2.Process | None:
 def _duration(name: str, seconds: float | None) -> Duration | None:
     if not seconds:
         return None
-    if isinstance(seconds, bool) or not seconds > 0:
+    if isinstance(seconds, bool | str) or not seconds > 0:
         raise InvalidRequest(f"{name} is {seconds!r}; give a number of seconds, or math.inf")
     fraction, whole = math.modf(min(seconds, _FOR_EVER_SECONDS))
     return Duration(seconds=int(whole), nanos=int(fraction * 1e9))

@@ -6,10 +6,11 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from tpud._errors import TooLate
+from tpud.v1 import lease_pb2
 
 # Any user can start a daemon, so we take from one only names that load no code and values that run none.
 _SETTABLE = {
@@ -69,11 +70,12 @@ def _log_folder() -> str:
 class Environment(dict[str, str]):
     """The variables that a lease sets. `apply` them to this process, or give a child `over(os.environ)`."""
 
-    def __init__(
-        self, variables: Mapping[str, str], unset: Iterable[str], check_usable_here: Callable[[], None]
-    ) -> None:
+    def __init__(self, lease: lease_pb2.Lease, rank: lease_pb2.Rank, check_usable_here: Callable[[], None]) -> None:
+        variables = {**lease.env, **rank.env}
         super().__init__((k, v) for k, v in variables.items() if k in _SETTABLE and _VALUE.fullmatch(v))
-        self.unset = frozenset(name for name in unset if name in _SETTABLE or name in _ONLY_UNSET)
+        identity = {"TPUD_LEASE": lease.id, "TPUD_FENCE": str(lease.fence)}
+        self._identity = {name: value for name, value in identity.items() if _VALUE.fullmatch(value)}
+        self.unset = frozenset(name for name in lease.unset_env if name in _SETTABLE or name in _ONLY_UNSET)
         """Those that it takes away, since they describe the slice around it."""
         self._check_usable_here = check_usable_here
 
@@ -81,6 +83,9 @@ class Environment(dict[str, str]):
         """A whole environment: `inherited`, as this lease changes it."""
         changed = {name: value for name, value in inherited.items() if name not in self.unset}
         changed.update(self)
+        changed.update(self._identity)
+        # It would be another lease's.
+        changed.pop("TPUD_SECRET", None)
         if "ALLOW_MULTIPLE_LIBTPU_LOAD" in self and "TPU_LOG_DIR" not in changed:
             changed["TPU_LOG_DIR"] = _log_folder()
         return changed

@@ -37,9 +37,7 @@ class Lease:
         self.simulated: bool = granted.simulated
         self.chips: Sequence[common_pb2.Chip] = list(granted.chips)
         self.ranks: Sequence[Environment] = [
-            Environment(
-                {**granted.env, **rank.env}, granted.unset_env, functools.partial(self._check_usable_here, rank.host_id)
-            )
+            Environment(granted, rank, functools.partial(self._check_usable_here, rank.host_id))
             for rank in granted.ranks
         ]
         """The whole environment of each of the job's processes."""

@@ -37,7 +37,10 @@ async fn try_each_size(report: &mut Report, options: &Options, given: &[PathBuf]
     let topology = client.topology().get_topology(v1::GetTopologyRequest::default()).await?.into_inner();
     let platforms = client.topology().list_platforms(v1::ListPlatformsRequest {}).await?.into_inner().platforms;
     let platform = platforms.into_iter().find(|platform| platform.leased).context("the daemon leases no platform")?;
-    ensure!(!platform.simulated(), "the simulator cannot run programs");
+    ensure!(
+        !platform.simulated(),
+        "the simulator cannot run programs; serve a real library, as scripts/serve-cpu does"
+    );
     let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
     let version = env!("CARGO_PKG_VERSION");
     let library = platform.version.lines().join("; ");

@@ -4,7 +4,10 @@ use std::marker::PhantomData;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use prost::Message;
-use tonic::{Status, codec::{BufferSettings, DecodeBuf}};
+use tonic::{
+    Status,
+    codec::{BufferSettings, DecodeBuf},
+};
 use tonic_prost::ProstEncoder;
 
 /// A message as gRPC frames it: not compressed, then its length.
