@@ -138,14 +138,16 @@ impl Task {
         let stopped = stop.cancelled();
         tokio::pin!(alarm, stopped);
         let mut is_alarm_set = true;
+        let mut has_only_renewed = false;
         loop {
             if !self.unlogged.is_empty() && self.log_at <= self.handle.time() {
                 tokio::task::yield_now().await;
                 self.log_grants_and_ends();
                 self.log_at = self.handle.time() + LOG_EVERY;
             }
-            // A lease that has just ended may have chips to look at.
-            let (facts, mut commands) = (self.look(false), Vec::new());
+            // A lease that has just ended may have chips to look at. A renewal changes nothing for the agent.
+            let facts = if has_only_renewed { Vec::new() } else { self.look(false) };
+            let mut commands = Vec::new();
             tokio::select! {
                 biased;
                 () = &mut stopped => break,
@@ -162,6 +164,7 @@ impl Task {
                 _ = self.commands.recv_many(&mut commands, LARGEST_GROUP) => {}
                 () = self.agents.changed() => {}
             }
+            has_only_renewed = !commands.is_empty() && commands.iter().all(|it| matches!(it.event, Event::Renew(_)));
             self.serve_renewals(&mut commands);
             if !facts.is_empty() || !commands.is_empty() {
                 let group = self.after_a_look(facts, commands).await;
