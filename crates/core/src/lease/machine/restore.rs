@@ -96,7 +96,7 @@ impl Step<'_> {
         volatile.wait_until = self.after(RESTART_GRACE.max(stored.wait));
         volatile.revoked_at = self.after(stored.revocation.as_ref().map(|it| it.grace).unwrap_or_default());
         volatile.expires =
-            if volatile.is_out_of_touch { time_to_come_back(stored).map(|time| self.after(time)) } else { None };
+            if volatile.followers == 0 { time_to_come_back(stored).map(|time| self.after(time)) } else { None };
         volatile.settled_until = (stored.phase == Phase::Gathering).then(|| self.after(super::prepare::SETTLED_FOR));
         volatile.phase_until = match (&stored.phase, &stored.request.gang) {
             (Phase::Gathering, Some(gang)) => Some(self.after(gang.barrier)),

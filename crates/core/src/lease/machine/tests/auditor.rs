@@ -184,10 +184,13 @@ impl Auditor {
                     && it.request.owner == waiter.request.owner
                     && it.request.priority > waiter.request.priority
             });
-        // A waiter that has just moved ahead of it has the earmark instead, until that one finds a claim or meets its cap.
+        // A waiter that has just moved ahead of it, or come under its cap there, has the earmark instead. That lasts
+        // until the other finds a claim or meets its cap.
         let was_overtaken = after.waiters().any(|it| {
             let is_ahead = |at: &Machine| at.ledger.queue().key(it) < at.ledger.queue().key(waiter);
-            is_ahead(after) && (before.lease(it.id).is_err() || !is_ahead(before))
+            let has_moved_ahead = before.lease(it.id).is_err() || !is_ahead(before);
+            let is_uncapped = !before.is_within_cap(&it.request, it.id) && after.is_within_cap(&it.request, it.id);
+            is_ahead(after) && (has_moved_ahead || is_uncapped)
         });
         let may_go_first = lease.request.priority.overall > waiter.request.priority.overall
             || was_displaced
