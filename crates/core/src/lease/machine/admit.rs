@@ -76,11 +76,13 @@ impl Step<'_> {
             Some(place) => self.assign(lease, place),
             None => {
                 // Behind an earmark and others like it, a newcomer changes the plan only if it can take chips back.
+                // Those others may all have claims, though, and then the earmark may be due to it.
                 let ledger = &self.machine.ledger;
                 let leased = ledger.chips();
                 let may_claim = !leased.idle.is_empty() || (!request.preemptible && !leased.preemptible.is_empty());
-                self.reschedule =
-                    self.machine.plan.earmark.is_none() || may_claim || !ledger.queue().has_line_for(&lease);
+                let plan = &self.machine.plan;
+                let is_behind = plan.earmark.is_some() && plan.claims.is_empty() && ledger.queue().has_line_for(&lease);
+                self.reschedule = may_claim || !is_behind;
                 self.save(lease);
             }
         }
