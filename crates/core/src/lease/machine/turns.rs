@@ -12,10 +12,16 @@ pub(super) const MOST_OVERTAKES: usize = 8;
 impl Step<'_> {
     /// Gives the waiter a turn if its chips must be gathered from several leases, or lighter users would take each.
     pub(super) fn protect_earmark(&mut self, waiter: &Lease, place: &Place) {
+        let machine = &*self.machine;
         let has = |holder: &Lease, chip| holder.chips.binary_search(chip).is_ok();
-        if !self.machine.holders().any(|holder| place.iter().all(|chip| has(holder, chip))) {
-            self.give_turn(waiter);
+        if waiter.turn.is_some() || machine.holders().any(|holder| place.iter().all(|chip| has(holder, chip))) {
+            return;
         }
+        // After a change of leader, those ahead of it may only be waiting for their hosts to join.
+        if machine.observations().any(|(_, seen)| seen.silent) && machine.queue_position(waiter) > 1 {
+            return;
+        }
+        self.give_turn(waiter);
     }
 
     /// For a waiter that is about to be given chips.
