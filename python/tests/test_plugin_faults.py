@@ -173,7 +173,9 @@ def test_ctrl_c_works_far_ahead_of_a_step_that_never_ends(daemon, jax_job, over_
     job = jax_job(daemon, script, **over_tls)
     job.hears("KeyboardInterrupt")
     assert job.process.wait() == -signal.SIGINT
-    assert not daemon.client.leases()
+    # The chips drain until the driver process, which is still in that step, has been killed.
+    assert all(lease.ending.message == "released" for lease in daemon.client.leases())
+    eventually(lambda: not daemon.client.leases())
 
 
 def test_a_notice_is_printed_and_leaves_time_to_save(daemon, jax_job):

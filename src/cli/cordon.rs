@@ -31,16 +31,20 @@ fn flatten(lists: Vec<Numbers>) -> Vec<i32> {
     lists.into_iter().flat_map(|list| list.0).collect()
 }
 
+fn chips(ids: &[i32]) -> String {
+    format!("{} {}", if ids.len() == 1 { "chip" } else { "chips" }, text::ranges(ids.iter().copied()))
+}
+
 pub async fn cordon(session: &Session, Arguments { targets, reason }: Arguments) -> anyhow::Result<ExitCode> {
     let request = v1::CordonRequest { chip_ids: flatten(targets.chips), host_ids: flatten(targets.host), reason };
     session.print(session.client.inventory().cordon(request).await?.get_ref(), |reply| {
-        format!("Cordoned chips {}. Any leases on them run on.", text::ranges(reply.chip_ids.iter().copied()))
+        format!("Cordoned {}. Any lease there runs on.", chips(&reply.chip_ids))
     })
 }
 
 pub async fn uncordon(session: &Session, targets: Targets) -> anyhow::Result<ExitCode> {
     let request = v1::UncordonRequest { chip_ids: flatten(targets.chips), host_ids: flatten(targets.host) };
     session.print(session.client.inventory().uncordon(request).await?.get_ref(), |reply| {
-        format!("Uncordoned chips {}.", text::ranges(reply.chip_ids.iter().copied()))
+        format!("Uncordoned {}.", chips(&reply.chip_ids))
     })
 }

@@ -91,10 +91,7 @@ impl Progress {
             Update::Disconnected => {
                 self.is_disconnected = true;
                 let kept = if self.told_wait.is_some() { "the place in the queue" } else { "any lease" };
-                return note(format!(
-                    "the daemon is away, or its slice has no leader; {kept} stands, and this will re-attach"
-                ))
-                .await;
+                return note(format!("the daemon is away for now; {kept} stands, and this will re-attach")).await;
             }
         };
         if std::mem::take(&mut self.is_disconnected) {

@@ -20,7 +20,8 @@ use nix::{
 use rustix::process::{PidfdFlags, WaitOptions, pidfd_open};
 
 use super::{
-    Front, background::let_go_of_inherited_files, let_go_of_input_and_output, passed_on, tree, witness::Witness,
+    Front, background::let_go_of_inherited_files, kept_for_the_keeper, let_go_of_input_and_output, passed_on, tree,
+    witness::Witness,
 };
 
 /// Which process [`fork_keeper`] has returned in.
@@ -55,10 +56,11 @@ pub fn fork_keeper() -> io::Result<Role> {
     let (mut from_keeper, mut to_front) = io::pipe()?;
     let (group_signals, tell_of_group_signal) = pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
     let (dismissal, dismiss) = pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
+    let (no_witness_yet, until_witness) = io::pipe()?;
     let front = Pid::this();
 
     let Some(child) = fork()? else {
-        drop((held_for_life, tell_of_group_signal, from_keeper, dismissal));
+        drop((held_for_life, tell_of_group_signal, from_keeper, dismissal, until_witness));
         if needs_go_between {
             prctl::set_child_subreaper(true)?;
             if let Some(keeper) = fork()? {
@@ -71,7 +73,16 @@ pub fn fork_keeper() -> io::Result<Role> {
             to_front.write_all(&Pid::this().as_raw().to_ne_bytes())?;
         }
         prctl::set_name(c"tpud-keeper")?;
-        return Ok(Role::Keeper(Front::new(front, lifeline, group_signals.into(), dismiss.into(), inherited_mask)?));
+        kept_for_the_keeper().thread_block()?;
+        let (group_signals, dismiss) = (group_signals.into(), dismiss.into());
+        return Ok(Role::Keeper(Front {
+            pid: front,
+            lifeline,
+            group_signals,
+            no_witness_yet,
+            dismiss,
+            inherited_mask,
+        }));
     };
 
     drop(to_front);
@@ -86,7 +97,7 @@ pub fn fork_keeper() -> io::Result<Role> {
     };
     let_go_of_input_and_output()?;
     // Not before there is a keeper, or a signal for the group could pass for delivered when nobody else has had it.
-    let witness = Witness::start()?;
+    let witness = Witness::start(until_witness)?;
     let signals = SignalFd::with_flags(&awaited, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
     match pass_signals_until_exit(child, keeper, witness, &signals)? {
         Parting::KeeperEnded(status) => {

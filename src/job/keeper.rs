@@ -3,7 +3,7 @@
 use std::{
     collections::HashSet,
     io,
-    os::unix::process::{CommandExt, ExitStatusExt},
+    os::unix::process::ExitStatusExt,
     process::{Command, ExitStatus},
     time::Duration,
 };
@@ -12,7 +12,7 @@ use itertools::Itertools;
 use nix::{
     sys::{
         prctl,
-        signal::{SigSet, Signal, kill, killpg},
+        signal::{Signal, kill, killpg},
     },
     unistd::{Pid, getpgid, getpgrp, setsid},
 };
@@ -22,52 +22,13 @@ use tokio::time::{Instant, sleep_until};
 use super::{
     Front, kept_for_the_keeper, let_go_of_input_and_output,
     link::{GroupSignals, Signals, is_interruption},
-    passed_on, tree,
+    passed_on,
+    spawn::{self, Failures, StartError},
+    tree,
 };
-use crate::host::{jobs, process};
 
 /// Between rounds of SIGKILL, for a tree that is still growing or that we may not signal.
 const KILL_AGAIN_AFTER: Duration = Duration::from_millis(500);
-
-/// A command that could not be started.
-#[derive(Debug, thiserror::Error)]
-#[error("cannot run {program}: {cause}")]
-pub struct StartError {
-    program: String,
-    cause: io::Error,
-}
-
-impl StartError {
-    /// What a shell would give.
-    pub fn status(&self) -> ExitStatus {
-        let code = if self.cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
-        ExitStatus::from_raw(code << 8)
-    }
-}
-
-/// Stops at the first that cannot be started.
-fn spawn_all(commands: Vec<Command>, mask: SigSet) -> (Vec<Pid>, Option<StartError>) {
-    let prepare = move || {
-        // A command must not run on without a lease if both the front and the keeper are killed.
-        prctl::set_pdeathsig(Signal::SIGKILL)?;
-        Ok(mask.thread_set_mask()?)
-    };
-    let mark = process::identify(std::process::id()).map(|us| (jobs::KEEPER_VARIABLE, jobs::name_of(us)));
-    let mut started = Vec::new();
-    for mut command in commands {
-        command.envs(mark.clone());
-        // SAFETY: both calls are async-signal-safe.
-        unsafe { command.pre_exec(prepare) };
-        match command.spawn() {
-            Ok(child) => started.push(Pid::from_raw(child.id() as i32)),
-            Err(cause) => {
-                let program = command.get_program().display().to_string();
-                return (started, Some(StartError { program, cause }));
-            }
-        }
-    }
-    (started, None)
-}
 
 pub struct Job<'a> {
     front: &'a Front,
@@ -82,6 +43,7 @@ pub struct Job<'a> {
     /// All the commands, in order, and the first of them to fail.
     commands: Vec<Pid>,
     first_to_fail: Option<usize>,
+    failures_to_start: Failures,
     kill_at: Option<Instant>,
     /// Our children that have had their TERM.
     warned: HashSet<Pid>,
@@ -89,29 +51,40 @@ pub struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
-    /// If one command cannot be started the job is already over, and the error comes with it.
-    pub fn start(front: &'a Front, commands: Vec<Command>) -> io::Result<(Self, Option<StartError>)> {
+    pub fn start(front: &'a Front, commands: Vec<Command>) -> io::Result<Self> {
         let signals = Signals::new(kept_for_the_keeper())?;
         let group_signals = front.group_signals()?;
         let group = getpgrp();
         prctl::set_child_subreaper(true)?;
-        let (running, start_error) = spawn_all(commands, front.inherited_mask);
+        let (running, gate, failures_to_start) = spawn::fork_all(commands, front.inherited_mask)?;
         setsid()?;
         let_go_of_input_and_output()?;
-        let job = Self {
+        let mut job = Self {
             front,
             signals,
             group_signals,
             group,
             commands: running.clone(),
             running,
-            status: start_error.as_ref().map(StartError::status),
+            status: None,
             first_to_fail: None,
+            failures_to_start,
             kill_at: None,
             warned: HashSet::new(),
             was_interrupted: false,
         };
-        Ok((job, start_error))
+        while let Some(signal) = job.signals.take() {
+            job.pass_on(signal);
+        }
+        drop(gate);
+        // One of those signals may have been SIGCHLD.
+        job.reap();
+        Ok(job)
+    }
+
+    /// Why it has failed, if a command could not be started.
+    pub fn start_error(&mut self) -> Option<StartError> {
+        self.failures_to_start.first()
     }
 
     /// Passes signals on until every command has succeeded or one has failed. Safe to cancel and call again.
@@ -136,6 +109,11 @@ impl<'a> Job<'a> {
     /// Whether its user has told it to stop.
     pub fn was_interrupted(&self) -> bool {
         self.was_interrupted || self.group_signals.has_interruption()
+    }
+
+    /// For when it has ended. Returns when the terminal, or anyone else, tells the front's whole group to stop.
+    pub async fn group_interrupted(&self) {
+        while !is_interruption(self.group_signals.next().await) {}
     }
 
     pub fn has_processes(&self) -> bool {
@@ -183,15 +161,7 @@ impl<'a> Job<'a> {
     async fn attend(&mut self) {
         let kill_at = self.kill_at;
         tokio::select! {
-            signal = self.signals.next() => {
-                self.was_interrupted |= is_interruption(signal);
-                if passed_on().contains(signal) {
-                    for &pid in &self.running {
-                        // Until it is reaped the pid is our child's, which may have become another user's.
-                        let _ = kill(pid, signal);
-                    }
-                }
-            }
+            signal = self.signals.next() => self.pass_on(signal),
             signal = self.group_signals.next() => {
                 self.was_interrupted |= is_interruption(signal);
                 // A command that has made a group of its own, as `timeout` does, has missed it.
@@ -208,6 +178,16 @@ impl<'a> Job<'a> {
         self.reap();
         if self.is_terminating() && self.has_processes() {
             self.warn();
+        }
+    }
+
+    fn pass_on(&mut self, signal: Signal) {
+        self.was_interrupted |= is_interruption(signal);
+        if passed_on().contains(signal) {
+            for &pid in &self.running {
+                // Until it is reaped the pid is our child's, which may have become another user's.
+                let _ = kill(pid, signal);
+            }
         }
     }
 

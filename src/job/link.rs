@@ -15,17 +15,19 @@ use nix::{
     unistd::Pid,
 };
 
-use super::{background::let_go_of_inherited_files, kept_for_the_keeper, passed_on};
+use super::{background::let_go_of_inherited_files, passed_on};
 use crate::host::{process, readiness::Readiness};
 
 pub struct Front {
-    pid: Pid,
+    pub(super) pid: Pid,
     /// Nothing is written to it, and it closes when the front dies.
-    lifeline: PipeReader,
+    pub(super) lifeline: PipeReader,
     /// The front writes to it the number of each signal that was sent to its whole process group.
-    group_signals: PipeReader,
+    pub(super) group_signals: PipeReader,
+    /// It closes once the front can tell those from other signals.
+    pub(super) no_witness_yet: PipeReader,
     /// A wait status that is written to it has the front end like that, without us.
-    dismiss: PipeWriter,
+    pub(super) dismiss: PipeWriter,
     /// What the command would have had without us.
     pub(super) inherited_mask: SigSet,
 }
@@ -46,11 +48,14 @@ impl Signals {
         Ok(Self { readiness: Readiness::of(&source)?, source })
     }
 
+    /// One that has arrived already.
+    pub fn take(&self) -> Option<Signal> {
+        Signal::try_from(self.source.read_signal().ok()??.ssi_signo as i32).ok()
+    }
+
     pub async fn next(&self) -> Signal {
         loop {
-            if let Ok(Some(received)) = self.source.read_signal()
-                && let Ok(signal) = Signal::try_from(received.ssi_signo as i32)
-            {
+            if let Some(signal) = self.take() {
                 return signal;
             }
             self.readiness.next().await;
@@ -89,17 +94,6 @@ impl GroupSignals<'_> {
 }
 
 impl Front {
-    pub(super) fn new(
-        pid: Pid,
-        lifeline: PipeReader,
-        group_signals: PipeReader,
-        dismiss: PipeWriter,
-        inherited_mask: SigSet,
-    ) -> io::Result<Self> {
-        kept_for_the_keeper().thread_block()?;
-        Ok(Self { pid, lifeline, group_signals, dismiss, inherited_mask })
-    }
-
     /// For when the job is over. The keeper goes on as a background process, with no output, that signals can end.
     pub fn dismiss(self, status: ExitStatus) -> io::Result<()> {
         let_go_of_inherited_files()?;
@@ -110,6 +104,7 @@ impl Front {
 
     /// Those from now on.
     pub(super) fn group_signals(&self) -> io::Result<GroupSignals<'_>> {
+        (&self.no_witness_yet).read_to_end(&mut Vec::new())?;
         let signals = GroupSignals { pipe: &self.group_signals, readiness: Readiness::of(&self.group_signals)? };
         while signals.take().is_ok_and(|signal| signal.is_some()) {}
         Ok(signals)

@@ -16,10 +16,11 @@
 mod background;
 #[allow(unsafe_code)]
 mod front;
-#[allow(unsafe_code)]
 mod keeper;
 mod link;
 mod rerun;
+#[allow(unsafe_code)]
+mod spawn;
 mod tree;
 #[allow(unsafe_code)]
 mod witness;

@@ -5,7 +5,7 @@
 //! once, so that a signal for it alone is not mistaken for a later one's twin.
 
 use std::{
-    io::{self, Read, Write},
+    io::{self, PipeWriter, Read, Write},
     os::{
         fd::{AsFd, BorrowedFd},
         unix::net::UnixStream,
@@ -40,15 +40,15 @@ pub struct Witness {
 }
 
 impl Witness {
-    /// Call it before any thread has been started.
-    pub fn start() -> io::Result<Self> {
+    /// Call it before any thread has been started. It closes `until_started`.
+    pub fn start(until_started: PipeWriter) -> io::Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
         socket.set_read_timeout(Some(PATIENCE))?;
         // SAFETY: there is only one thread, so the child may do anything.
         if let ForkResult::Parent { child } = unsafe { fork() }? {
             return Ok(Self { pid: child, socket: Some(socket) });
         }
-        drop(socket);
+        drop((socket, until_started));
         // It ends when the front has gone, and nobody would hear of a failure.
         let _ = testify(theirs);
         // SAFETY: it takes no pointers. Returning would run the front's code a second time.

@@ -48,6 +48,25 @@ async fn a_signal_for_the_group_reaches_a_command_that_has_left_it() {
 }
 
 #[tokio::test]
+async fn a_signal_for_the_group_just_as_a_job_starts_reaches_it_once() {
+    let daemon = Daemon::simulate("v4-8").await;
+    let script =
+        "trap 'n=$((n+1))' INT; trap 'echo got $n; exit' USR1; kill -INT 0; echo started; until read x; do :; done";
+    daemon.launch.write("count.sh", script);
+    // On one core and with this policy, the job runs on while the process that has started it waits.
+    let on_one_core = "taskset -c $(taskset -cp $$ | grep -o '[0-9]*$') chrt --batch 0";
+    let run =
+        format!("exec {on_one_core} {} --address {} run --chips 1 -- sh $DIR/count.sh", tools::binary(), daemon.socket);
+    for _ in 0..20 {
+        let mut job = Running::start(shell(&daemon.launch.expand(&run)).stdin(Stdio::piped()).process_group(0));
+        job.prints("started").await;
+        job.signal(Signal::SIGUSR1);
+        assert_eq!(job.prints("got").await, "got 1");
+        job.finish().await;
+    }
+}
+
+#[tokio::test]
 async fn a_signal_at_any_moment_of_the_start_is_obeyed_and_leaves_no_lease() {
     let daemon = Daemon::simulate("v4-8").await;
     let mut random = fastrand::Rng::with_seed(1);

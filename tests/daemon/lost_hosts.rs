@@ -1,5 +1,7 @@
 //! Gangs whose hosts, daemons or etcd go away.
 
+use std::time::SystemTime;
+
 use futures_util::future::join_all;
 use nix::sys::signal::Signal;
 
@@ -82,4 +84,25 @@ async fn outcomes_are_kept_through_an_outage_of_etcd_and_a_restart() {
     pod.daemons[1].start_again().await;
     assert_all_end_saying(&mut ranks[2..], "rank 1 on host-1 failed: exit status: 5").await;
     pod.daemons[0].until_map("................").await;
+}
+
+#[tokio::test]
+async fn a_gang_that_ends_in_an_outage_is_charged_until_its_last_rank_has_ended() {
+    let (mut pod, mut ranks) = pod_with_ranks("1h").await;
+    pod.etcd_process.signal(Signal::SIGKILL);
+    pod.etcd_process.finish().await;
+    join_all(pod.daemons.iter().map(|daemon| daemon.process.logs("no quorum"))).await;
+    for host in [0, 2, 3] {
+        ranks[host].finish().await.ok();
+    }
+    let one_still_ran = SystemTime::now();
+    ranks[1].finish().await.ok();
+    let all_gone = SystemTime::now();
+
+    pod.etcd_process = Running::start(&mut pod.etcd.command(0));
+    pod.daemons[0].until_map("................").await;
+    let past = pod.daemons[0].past("1").await;
+    let [granted, ended] = [past.granted, past.ended].map(|time| SystemTime::try_from(time.unwrap()).unwrap());
+    assert!((one_still_ran..all_gone).contains(&ended), "{past:?}");
+    assert!((past.chip_seconds - 16.0 * ended.duration_since(granted).unwrap().as_secs_f64()).abs() < 1e-3, "{past:?}");
 }

@@ -51,8 +51,8 @@ struct Known {
 /// whose guard is dropped has failed; one that has succeeded calls [`release`](Self::release) or [`finish`](Self::finish).
 pub struct LeaseGuard {
     known: watch::Receiver<Known>,
-    /// Dropping it tells the task to release the lease. Sending on it also says how the job stands, and its status.
-    keep: oneshot::Sender<(JobEnd, Option<i32>)>,
+    /// Dropping it tells the task to release the lease. Sending on it also says how the job stands.
+    keep: oneshot::Sender<v1::ReleaseRequest>,
     task: JoinHandle<Result<(), Status>>,
 }
 
@@ -103,14 +103,17 @@ impl LeaseGuard {
     }
 
     /// As `release`, for a `local_job`.
-    pub async fn finish(self, end: JobEnd) -> Result<(), Status> {
-        self.finish_with_status(end, None).await
+    pub async fn finish(self, JobEnd { is_gone, failure }: JobEnd) -> Result<(), Status> {
+        let job_end_time = is_gone.then(|| SystemTime::now().into());
+        let failure = failure.unwrap_or_default();
+        self.finish_with(v1::ReleaseRequest { job_ended: is_gone, failure, job_end_time, ..Default::default() }).await
     }
 
-    /// As `finish`, with the job's exit status as a shell gives it, for the daemon's log.
-    pub async fn finish_with_status(self, end: JobEnd, exit_status: Option<i32>) -> Result<(), Status> {
+    /// As `finish`, with all that a release can say of a job, such as its exit status. The guard fills in which lease
+    /// or rank it is about.
+    pub async fn finish_with(self, report: v1::ReleaseRequest) -> Result<(), Status> {
         // It fails only if the runtime is shutting down.
-        let _ = self.keep.send((end, exit_status));
+        let _ = self.keep.send(report);
         self.task.await.map_err(|cause| Status::cancelled(cause.to_string()))?
     }
 }
@@ -120,7 +123,7 @@ async fn hold_and_release(
     client: Client,
     request: v1::HoldRequest,
     publish: watch::Sender<Known>,
-    mut dropped: oneshot::Receiver<(JobEnd, Option<i32>)>,
+    mut dropped: oneshot::Receiver<v1::ReleaseRequest>,
 ) -> Result<(), Status> {
     let rank_only = !request.gang.is_empty();
     let guest_only = request.guest;
@@ -139,28 +142,19 @@ async fn hold_and_release(
             said
         }
     };
-    let (JobEnd { is_gone: job_ended, failure }, exit_status) = said.unwrap_or_else(|_| {
+    let report = said.unwrap_or_else(|_| {
         // A rank has succeeded only if it says so.
-        (JobEnd { is_gone: false, failure: rank_only.then(|| "its guard was dropped".to_owned()) }, None)
+        let failure = if rank_only { "its guard was dropped" } else { "" };
+        v1::ReleaseRequest { failure: failure.to_owned(), ..Default::default() }
     });
     // The stream stays open meanwhile, so that the lease ends as released and not as hung up.
     let Known { lease, secret, ended, .. } = last.borrow().clone();
     // The chips of a lease that has ended still wait to hear that its job has.
-    if lease.id.is_empty() || (ended.is_some() && !job_ended) {
+    if lease.id.is_empty() || (ended.is_some() && !report.job_ended) {
         return Ok(());
     }
-    let release = v1::ReleaseRequest {
-        lease_id: lease.id,
-        secret,
-        job_ended,
-        rank_only,
-        failure: failure.unwrap_or_default(),
-        exit_status,
-        guest_only,
-        job_end_time: job_ended.then(|| SystemTime::now().into()),
-        ..Default::default()
-    };
-    match client.send_release(release).await {
+    match client.send_release(v1::ReleaseRequest { lease_id: lease.id, secret, rank_only, guest_only, ..report }).await
+    {
         Err(status) if status.code() != Code::NotFound => Err(status),
         _ => Ok(()),
     }

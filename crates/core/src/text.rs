@@ -40,7 +40,9 @@ pub fn span(duration: Duration) -> String {
         millis @ 0..1000 => Duration::from_millis(millis as u64),
         _ => Duration::from_secs(duration.saturating_add(Duration::from_millis(500)).as_secs()),
     };
-    humantime::format_duration(rounded).to_string().split(' ').take(2).join(" ")
+    // It writes the units from days upward as words, with no space before them.
+    let written = humantime::format_duration(rounded).to_string().replace("days", "d").replace("day", "d");
+    written.split(' ').take(2).join(" ")
 }
 
 /// A span of time as people type it: "90s", "1h 30m", "1.5H", "1:30:00", or a bare number of seconds.
@@ -125,6 +127,7 @@ mod tests {
         assert_eq!(span(Duration::from_micros(250_400)), "250ms");
         assert_eq!(span(Duration::from_millis(59_990)), "1m");
         assert_eq!(span(Duration::from_secs(3 * 3600 + 5 * 60 + 7)), "3h 5m");
+        assert_eq!(span(Duration::from_hours(26)), "1d 2h");
     }
 
     #[test]

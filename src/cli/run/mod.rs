@@ -108,7 +108,7 @@ pub fn run(options: &Options, arguments: Arguments) -> anyhow::Result<ExitCode> 
                 let outcome = session::block_on(keep(options, arguments, circumstances, &front))??;
                 if let Some(untold) = outcome.untold {
                     front.dismiss(outcome.status)?;
-                    session::block_on(outcome::deliver_later(options, untold))??;
+                    session::block_on(outcome::deliver(options, &untold))??;
                 }
                 break outcome.status;
             }
@@ -133,7 +133,7 @@ async fn keep(
         Turn::Over(status) => return Ok(Outcome { status, ..Outcome::default() }),
     };
     let id = held.lease.id.clone();
-    let outcome = supervise::run_job(held, &arguments, front).await?;
+    let outcome = supervise::run_job(held, options, &arguments, front).await?;
     if outcome.untold.is_some() {
         let news = "the daemon is away, so a process stays in the background to tell it how the job has ended";
         note_without_blocking(news.to_owned()).await;

@@ -11,7 +11,11 @@ use tpud_client::Client;
 use tpud_core::{lease::JobReport, text};
 
 use super::outcome::deliver;
-use crate::{beacon::Beacon, cli::output::note_without_blocking as note};
+use crate::{
+    beacon::Beacon,
+    cli::{output::note_without_blocking as note, session::Options},
+    convert::request::job_report,
+};
 
 const QUICK_ANSWER: Duration = Duration::from_secs(2);
 
@@ -58,28 +62,28 @@ impl Rank {
     /// Returns whether this host's daemon has heard. `release` is the first try, and `again` is for any others.
     pub async fn report(
         self,
-        client: &Client,
+        options: &Options,
         release: impl Future<Output = Result<(), Status>>,
         again: v1::ReleaseRequest,
     ) -> bool {
-        let failure = (!again.failure.is_empty()).then(|| again.failure.as_str().into());
-        self.outcome.send_replace(Some(JobReport {
-            is_gone: again.job_ended,
-            failure,
-            exit_status: again.exit_status,
-            ..JobReport::default()
-        }));
+        self.outcome.send_replace(job_report(&again).ok());
         let say_why = async {
             tokio::time::sleep(QUICK_ANSWER).await;
             note("waiting for the daemon, to tell it how this rank has ended".to_owned()).await;
             std::future::pending().await
         };
+        let tell = async {
+            match release.await {
+                Err(status) if tpud_api::is_outage(&status) => deliver(options, &again).await.is_ok(),
+                told => told.is_ok(),
+            }
+        };
         tokio::select! {
-            told = deliver(client, release, &again) => {
-                if told.is_err() {
+            is_told = tell => {
+                if !is_told {
                     note("could not tell the daemon how this rank has ended, so it will count as lost".to_owned()).await;
                 }
-                told.is_ok()
+                is_told
             }
             Some(_) = OptionFuture::from(self.beacon) => false,
             never = say_why => never,

@@ -20,6 +20,7 @@ use crate::{
     cli::{
         output::{self, note_without_blocking as note},
         progress::{self, Progress},
+        session::Options,
     },
     job::{Front, Job},
 };
@@ -38,7 +39,7 @@ pub struct Outcome {
     pub untold: Option<v1::ReleaseRequest>,
 }
 
-pub async fn run_job(held: Held, arguments: &Arguments, front: &Front) -> anyhow::Result<Outcome> {
+pub async fn run_job(held: Held, options: &Options, arguments: &Arguments, front: &Front) -> anyhow::Result<Outcome> {
     let Held { client, mut guard, lease, mut progress, beacon } = held;
     let Prepared { commands, container, _adapter } = match arguments.commands(&client, &lease, guard.secret()).await {
         Ok(prepared) => prepared,
@@ -49,16 +50,14 @@ pub async fn run_job(held: Held, arguments: &Arguments, front: &Front) -> anyhow
         }
     };
     let rank = if arguments.gang.is_some() { Some(Rank::start(&lease, guard.secret(), beacon).await) } else { None };
-    let (job, start_error) = Job::start(front, commands)?;
-    if let Some(error) = start_error {
-        note(error.to_string()).await;
-    }
-
-    let mut supervised = Supervised::new(job, &client, &lease, arguments.kill_after.0);
+    let mut supervised = Supervised::new(Job::start(front, commands)?, &client, &lease, arguments.kill_after.0);
     let mut exit = tokio::select! {
         status = supervised.outcome(&mut guard, &mut progress) => Exit::with(status),
         () = front.died() => Exit::killed(),
     };
+    if let Some(error) = supervised.job.start_error() {
+        note(error.to_string()).await;
+    }
     let was_preempted = supervised.was_preempted(&guard.lease()) && front.is_alive();
     if let Some(rank) = &rank {
         supervised.judge_as_rank(&mut exit, rank, arguments, &progress).await;
@@ -73,6 +72,8 @@ pub async fn run_job(held: Held, arguments: &Arguments, front: &Front) -> anyhow
         failure: exit.failure.clone().unwrap_or_default(),
         exit_status: exit.shell_code(),
         guest_only: arguments.lease.is_some(),
+        job_end_time: Some(SystemTime::now().into()),
+        preempted: was_preempted,
         ..Default::default()
     };
     if arguments.detach
@@ -82,18 +83,17 @@ pub async fn run_job(held: Held, arguments: &Arguments, front: &Front) -> anyhow
     }
 
     // The daemon is told while what is left of the job ends.
-    let end = JobEnd { is_gone: report.job_ended, failure: exit.failure };
-    let release = guard.finish_with_status(end, report.exit_status);
+    let release = guard.finish_with(report.clone());
     let is_cut_short = supervised.is_cut_short;
     let mut tell = pin!(maybe_done(async {
         match rank.filter(|_| !is_cut_short) {
-            Some(rank) => rank.report(&client, release, report.clone()).await,
+            Some(rank) => rank.report(options, release, report.clone()).await,
             None => !progress.is_disconnected && progress::is_answered(release).await,
         }
     }));
     with_background(supervised.clear_up(container.as_ref()), tell.as_mut()).await;
     let gone_at = SystemTime::now();
-    unless_interrupted(tell.as_mut(), front).await;
+    unless_interrupted(tell.as_mut(), &supervised.job, front).await;
 
     let was_preempted = was_preempted && (report.job_ended || !is_cancelled(&client, &lease.id).await);
     let is_told = tell.take_output() == Some(true);
@@ -111,11 +111,18 @@ async fn with_background(work: impl Future<Output = ()>, background: impl Future
 }
 
 /// The user will not wait for a daemon that is away.
-async fn unless_interrupted(tell: impl Future<Output = ()>, front: &Front) {
+async fn unless_interrupted(tell: impl Future<Output = ()>, job: &Job<'_>, front: &Front) {
+    let interrupted = async {
+        sleep(QUICK_END).await;
+        tokio::select! {
+            () = job.group_interrupted() => {}
+            _ = front.interrupted() => {}
+        }
+    };
     tokio::select! {
         biased;
         () = tell => {}
-        _ = async { sleep(QUICK_END).await; front.interrupted().await } => {}
+        () = interrupted => {}
     }
 }
 
@@ -126,7 +133,7 @@ async fn report_gone(
     is_told: bool,
     gone_at: SystemTime,
 ) -> Option<v1::ReleaseRequest> {
-    let gone = v1::ReleaseRequest { job_ended: true, ..first.clone() };
+    let gone = v1::ReleaseRequest { job_ended: true, job_end_time: Some(gone_at.into()), ..first.clone() };
     let mut has_heard = is_told;
     if is_told && !first.job_ended {
         // So that the chips are free by the time that we exit, which would tell the daemon as much.
@@ -136,7 +143,7 @@ async fn report_gone(
     if has_heard || first.rank_only || first.guest_only {
         return None;
     }
-    Some(v1::ReleaseRequest { job_end_time: Some(gone_at.into()), ..gone })
+    Some(gone)
 }
 
 /// How a job's commands have ended.

@@ -30,12 +30,19 @@ impl Step<'_> {
     /// outage. At any other time the daemon knows better than `gone_at`.
     pub(super) fn excuse_outage(&mut self, mut lease: Lease, gone_at: Option<SystemTime>) -> Arc<Lease> {
         if lease.volatile.is_out_of_touch {
-            let until = gone_at.unwrap_or(SystemTime::UNIX_EPOCH).min(self.now.wall).max(lease.charged_until());
-            self.charge_until(&mut lease, until);
+            self.charge_within_outage(&mut lease, gone_at);
             lease.account.is_closed = true;
-            lease.account.ended = lease.account.ended.map(|ended| ended.min(until));
+            lease.account.ended = lease.account.ended.map(|ended| ended.min(lease.charged_until()));
         }
         Arc::new(lease)
+    }
+
+    /// Charges for as much of an outage as the job, or one of its ranks, is known to have run for.
+    pub(super) fn charge_within_outage(&mut self, lease: &mut Lease, ran_until: Option<SystemTime>) {
+        if lease.volatile.is_out_of_touch {
+            let until = ran_until.unwrap_or(SystemTime::UNIX_EPOCH).min(self.now.wall).max(lease.charged_until());
+            self.charge_until(lease, until);
+        }
     }
 
     fn charge_until(&mut self, lease: &mut Lease, until: SystemTime) {

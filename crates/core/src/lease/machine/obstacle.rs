@@ -41,7 +41,9 @@ impl Machine {
             return None;
         }
         let cap = self.policy.chips_per_user?;
-        Some(format!("{demand} would take {owner} over the cap of {} for each user", text::count(cap, "chip")))
+        let is_for_waiters = self.ledger.usage(owner).chips + demand.chip_count() <= cap;
+        let reason = if is_for_waiters { ", with the chips that are kept for a job of theirs that waits" } else { "" };
+        Some(format!("{demand} would take {owner} over the cap of {} for each user{reason}", text::count(cap, "chip")))
     }
 
     fn in_the_way(&self, demand: &Demand, waiter: LeaseId) -> String {

@@ -22,7 +22,8 @@ impl Step<'_> {
             }
             Some(_) => {
                 let state = if report.failure.is_some() { RankState::Failed } else { RankState::Succeeded };
-                self.settle(&lease, host, state, report, Cause::RankFailed);
+                let report = JobReport { gone_at: report.gone_at.or(Some(self.now.wall)), ..report.clone() };
+                self.settle(&lease, host, state, &report, Cause::RankFailed);
             }
         }
         Ok(())
@@ -62,6 +63,10 @@ impl Step<'_> {
         }
         let mut after = if was_running { self.note_late_exit(lease, report) } else { Lease::clone(lease) };
         after.ranks.insert(host, rank);
+        self.charge_within_outage(&mut after, report.gone_at);
+        if after.ranks.values().all(|rank| rank.is_gone) {
+            after = Arc::unwrap_or_clone(self.excuse_outage(after, None));
+        }
         if let Phase::Draining { occupied, .. } = &mut after.phase {
             *occupied &= after.ranks.values().any(|rank| !rank.is_gone);
             return self.drain(after);

@@ -140,7 +140,7 @@ impl Step<'_> {
 
 impl Lease {
     pub(super) fn has_a_job_that_runs(&self) -> bool {
-        self.request.job.is_some() && self.fence > 0 && self.is_in_use()
+        (self.request.job.is_some() || self.request.gang.is_some()) && self.fence > 0 && self.is_in_use()
     }
 }
 

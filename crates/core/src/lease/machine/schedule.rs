@@ -71,16 +71,30 @@ impl Pass {
 }
 
 impl Machine {
-    /// Whether its owner may have its chips too, counting what their waiters other than `except` have claimed.
-    pub(super) fn is_within_cap(&self, request: &Request, except: LeaseId) -> bool {
+    /// Whether its owner may have its chips too, counting those that are kept for their other waiters. `id` is 0 for a
+    /// newcomer.
+    pub(super) fn is_within_cap(&self, request: &Request, id: LeaseId) -> bool {
         let Some(cap) = self.policy.chips_per_user else { return true };
         if request.is_sure_to_yield() {
             return true;
         }
         let counts = |other: &Request| other.owner.is(&request.owner) && !other.is_sure_to_yield();
-        let is_theirs = |id| id != except && self.ledger.get(id).is_some_and(|it| counts(&it.request));
-        let claimed: usize = self.plan.claims.iter().filter(|(id, _)| is_theirs(**id)).map(|(_, it)| it.len()).sum();
-        self.ledger.usage(&request.owner).chips + claimed + request.demand.chip_count() <= cap
+        let is_theirs = |other| other != id && self.ledger.get(other).is_some_and(|it| counts(&it.request));
+        let places = self.plan.claims.iter().chain(self.earmark_ahead_of(request, id));
+        let kept: usize = places.filter(|(waiter, _)| is_theirs(**waiter)).map(|(_, place)| place.len()).sum();
+        self.ledger.usage(&request.owner).chips + kept + request.demand.chip_count() <= cap
+    }
+
+    /// The earmark also keeps room under its owner's cap, or their later jobs would fill that again and again.
+    fn earmark_ahead_of(&self, request: &Request, id: LeaseId) -> Option<(&LeaseId, &Place)> {
+        let (first, place) = self.plan.earmark.as_ref()?;
+        let queue = self.ledger.queue();
+        let waiter = queue.waiters().get(first)?;
+        let is_ahead = match queue.waiters().get(&id) {
+            Some(other) => queue.key(waiter) < queue.key(other),
+            None => waiter.request.priority >= request.priority,
+        };
+        is_ahead.then_some((first, place))
     }
 
     /// The chips of the live leases that would yield to a waiter.
@@ -138,13 +152,6 @@ impl Step<'_> {
                     order.push(Reverse(queue.key(next)));
                 }
             }
-        }
-        // A later claim of its owner's may have taken the earmark's waiter over the cap.
-        if let Some((id, _)) = self.machine.plan.earmark
-            && let Some(waiter) = self.machine.ledger.get(id)
-            && !self.machine.is_within_cap(&waiter.request, id)
-        {
-            self.reschedule = true;
         }
         if self.machine.plan != before {
             self.machine.revision += 1;

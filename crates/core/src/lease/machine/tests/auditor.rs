@@ -189,9 +189,7 @@ impl Auditor {
         let was_overtaken = after.waiters().any(|it| {
             let is_ahead = |at: &Machine| at.ledger.queue().key(it) < at.ledger.queue().key(waiter);
             let has_moved_ahead = before.lease(it.id).is_err() || !is_ahead(before);
-            // This very lease may have filled its owner's cap again.
-            let has_had_room = after.is_within_cap(&it.request, it.id) || it.request.owner == lease.request.owner;
-            let is_uncapped = !before.is_within_cap(&it.request, it.id) && has_had_room;
+            let is_uncapped = !before.is_within_cap(&it.request, it.id) && after.is_within_cap(&it.request, it.id);
             is_ahead(after) && (has_moved_ahead || is_uncapped)
         });
         let may_go_first = lease.request.priority.overall > waiter.request.priority.overall

@@ -1,7 +1,7 @@
 //! Fair turns, loans and limits, one rule at a time.
 
 use super::{bench::Bench, *};
-use crate::lease::{Cause, ChipState, Priority, machine::turns::MOST_OVERTAKES};
+use crate::lease::{Cause, ChipState, Demand, Priority, machine::turns::MOST_OVERTAKES};
 
 const MINUTE: Duration = Duration::from_secs(60);
 
@@ -90,6 +90,21 @@ fn only_jobs_that_can_be_taken_back_are_outside_the_cap() {
     let claimed = bench.ask(Request { preemptible: true, ..request("a", 1) });
     let real = bench.ask(Request { preemptible: true, ..job("a", 2, None) });
     assert!(!bench.is_active(claimed) && bench.is_active(real));
+}
+
+#[test]
+fn an_owners_later_jobs_leave_room_under_the_cap_for_the_one_with_the_earmark() {
+    let mut bench = Bench::new("v4-8", Some(2));
+    let other = bench.ask(request("b", 1));
+    let first = bench.ask(request("a", 2));
+    let exact = bench.ask(Request { demand: Demand::Exactly([0].into()), ..request("a", 1) });
+    let later = bench.ask(request("a", 2));
+    bench.send(Event::release(first));
+    let newcomer = bench.ask(request("a", 2));
+    assert!(!bench.is_active(later) && !bench.is_active(newcomer));
+    assert!(bench.machine.obstacle_of(bench.machine.lease(later).unwrap()).contains("a job of theirs that waits"));
+    bench.send(Event::release(other));
+    assert!(bench.is_active(exact));
 }
 
 #[test]
