@@ -107,7 +107,7 @@ async fn an_identity_is_used_or_refused_and_never_ignored() {
         tpud --address unix:/run/tpud/tpud.sock cordon 0 --reason test";
     let finished = finish(&mut launch.alone_in_namespaces(script)).await;
     assert_says(&finished.stdout, "ursula");
-    assert_says(&finished.stdout, "Cordoned chips 1");
+    assert_says(&finished.stdout, "Cordoned chip 1");
     assert_says(&finished.failure(), "an identity is for TCP");
 }
 

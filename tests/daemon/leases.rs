@@ -45,7 +45,7 @@ async fn what_can_never_work_is_refused_with_its_cause() {
         (Request { ordinals: vec![-1], ..Request::default() }, "run 0 to 3"),
         (Request { host_id: Some(2), ..chips(1) }, "no host 2"),
         (Request { ttl: seconds(0.0), ..chips(1) }, "ttl is 0"),
-        (Request { ttl: seconds(1e9), ..chips(1) }, "the limit is 7days"),
+        (Request { ttl: seconds(1e9), ..chips(1) }, "the limit is 7d"),
         (Request { wait: Some(prost_types::Duration { seconds: -1, nanos: 0 }), ..chips(1) }, "wait is negative"),
         (Request { name: "n".repeat(129), ..chips(1) }, "the limit is 128"),
         (Request { name: "\x1b[2J".into(), ..chips(1) }, "control character"),
