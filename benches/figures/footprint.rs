@@ -6,13 +6,10 @@ use futures_util::{StreamExt, stream};
 use nix::sys::signal::Signal;
 use tpud::api::v1;
 
-use crate::{
-    common::{sysroot, tools},
-    support::{
-        Server, chips, etcd,
-        measure::{brief, in_turns},
-        table,
-    },
+use crate::support::{
+    Server, chips, etcd,
+    measure::{brief, in_turns},
+    table,
 };
 
 const IDLE: Duration = Duration::from_secs(10);
@@ -39,15 +36,9 @@ async fn restart(server: &mut Server) -> Duration {
     started.elapsed()
 }
 
-/// A v4-8 as a made-up sysroot shows it, measured by the stand-in library.
-fn on_a_made_up_host(root: &std::path::Path) -> Server {
-    sysroot::add_board(root, "v4", 4);
-    Server::tpud(&format!("--sysroot {} --library {}", root.display(), tools::standin("pjrt.c")))
-}
-
 pub async fn run() {
     let root = tempfile::tempdir().unwrap();
-    let mut daemons = [Server::simulate("v4-8"), on_a_made_up_host(root.path()), Server::simulate("tpu7x-18432")];
+    let mut daemons = [Server::simulate("v4-8"), Server::made_up_v4_8(root.path()), Server::simulate("tpu7x-18432")];
     for daemon in &daemons {
         until_serving(daemon).await;
     }

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use crate::common::{sysroot, tools};
+use crate::common::sysroot;
 use crate::support::{
     Server, Slurm,
     measure::{brief, in_turns, time_command},
@@ -18,11 +18,10 @@ use crate::support::{
 
 /// A made-up v4-8, whose driver's flags say that nobody has its chips.
 fn with_a_driver_that_says(root: &Path) -> Server {
-    sysroot::add_board(root, "v4", 4);
     for index in 0..4 {
         sysroot::write(&root.join(format!("sys/class/accel/accel{index}/is_device_owned")), "0\n");
     }
-    Server::tpud(&format!("--sysroot {} --library {}", root.display(), tools::standin("pjrt.c")))
+    Server::made_up_v4_8(root)
 }
 
 pub async fn run() {

@@ -14,14 +14,12 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tonic::{Status, body::Body, service::Routes, transport::Channel};
 use tower::ServiceExt;
-use tpud_api::v1;
+use tpud_api::{HEADER_BYTES, v1};
 use tpud_core::lease::{LeaseId, Process};
 
 use super::{Cluster, MemberState};
 use crate::{
-    convert,
-    driver::HEADER_BYTES,
-    outage,
+    convert, outage,
     server::{self, Caller, LARGEST_PROGRAM_REQUEST_BYTES, LARGEST_REQUEST_BYTES, Route, Router, Via},
     wire::peer::{LocateRequest, peer_service_client::PeerServiceClient},
 };

@@ -10,7 +10,7 @@ use tpud_core::lease::{Cause, Ending, Lease, Load, Machine, Notice, Phase, Scope
 
 use super::topology;
 use crate::{
-    host::environment::{Changes, JobEnvironment, Split},
+    host::environment::{Changes, JobEnvironment, Peers, Split},
     platform::Platform,
 };
 
@@ -178,9 +178,8 @@ pub fn held(
         // The ranks of a gang that 0.1.0 started tell their numbers from variables that are now a launcher's to set.
         let is_old_gang = lease.request.gang.as_ref().is_some_and(|gang| !gang.reports_success);
         let split = if is_old_gang && split == Split::LeftToLauncher { Split::PerHost } else { split };
-        let has_peers = split == Split::PerChip || lease.request.gang.is_some();
-        let describe = if has_peers { JobEnvironment::with_peers } else { JobEnvironment::new };
-        match describe(platform, &lease.chips, split, &seen) {
+        let peers = if split == Split::PerChip || lease.request.gang.is_some() { Peers::Told } else { Peers::Untold };
+        match JobEnvironment::new(platform, &lease.chips, split, peers, &seen) {
             Ok(job) => {
                 let rank = |(host_id, env)| v1::Rank { host_id: topology::number(host_id), env };
                 view.env = job.shared.set;

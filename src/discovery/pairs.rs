@@ -8,7 +8,7 @@ use tpud_core::{lease::Observation, topology::Shape};
 use crate::{
     driver,
     host::{
-        environment::{JobEnvironment, Split},
+        environment::{JobEnvironment, Peers, Split},
         pci::Board,
     },
     platform::Platform,
@@ -27,7 +27,9 @@ pub async fn measure(platform: &Platform, board: &Board, deadline: Duration) -> 
             let driver_index = |slot| board.driver_index(platform.topology.chip_in(slot).index);
             let seen =
                 |slot| Observation { driver_index: driver_index(slot), pair_shape: Some(shape), ..Default::default() };
-            let Ok(job) = JobEnvironment::new(platform, &[first, second], Split::PerHost, &seen) else { break };
+            let Ok(job) = JobEnvironment::new(platform, &[first, second], Split::PerHost, Peers::Untold, &seen) else {
+                break;
+            };
             if driver::survey(&platform.source, &job.shared, deadline).await.is_ok() {
                 found = Some(shape);
                 break;

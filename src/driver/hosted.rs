@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     backend::Source,
-    host::environment::{Changes, JobEnvironment, Split},
+    host::environment::{Changes, JobEnvironment, Peers, Split},
     platform::Platform,
     wire::driver::{Open, call::Kind, open},
 };
@@ -70,7 +70,8 @@ impl HostedLeases {
         let (this, stop) = (self.clone(), self.stop_all.child_token());
         let running = Running { lease: lease.clone(), stop: stop.clone(), link: None, state: Driver::Starting };
         self.running.lock().insert(lease.id, running);
-        let variables = JobEnvironment::new(&platform, &lease.chips, Split::PerHost, seen).map(|job| job.shared);
+        let variables =
+            JobEnvironment::new(&platform, &lease.chips, Split::PerHost, Peers::Untold, seen).map(|job| job.shared);
         self.tasks.spawn(async move {
             let error = this.supervise(&platform, &lease, variables, &stop).await.err();
             this.set(lease.id, Driver::Gone(error), None);

@@ -20,11 +20,13 @@ use rustix::net::{
     recvmsg, sendmsg, sockopt::set_socket_send_buffer_size,
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
-use tpud_api::error::{Code, Error, Result};
+use tpud_api::{
+    HEADER_BYTES,
+    error::{Code, Error, Result},
+};
 
 use crate::wire::driver::{Call, call::Kind};
 
-pub const HEADER_BYTES: usize = 5;
 /// A driver process runs other people's code, and must not make the daemon allocate whatever it likes.
 const LARGEST_FRAME_BYTES: usize = 64 << 20;
 const READ_AHEAD_BYTES: usize = 16 << 10;

@@ -16,7 +16,6 @@ mod session;
 mod supervisor;
 
 pub use hosted::HostedLeases;
-pub use lane::HEADER_BYTES;
 pub use link::Link;
 pub use process::main;
 pub use sandbox::{Confinement, Sandbox};

@@ -23,16 +23,13 @@ use tokio::{
     time::timeout,
 };
 use tpud_api::{
+    HEADER_BYTES,
     error::{Error, Result, error},
     variables::{NARROWING_VARIABLES, is_device_variable},
 };
 use tpud_core::text;
 
-use super::{
-    Link, SUBCOMMAND, Sandbox,
-    lane::{HEADER_BYTES, Lane},
-    output::Output,
-};
+use super::{Link, SUBCOMMAND, Sandbox, lane::Lane, output::Output};
 use crate::{
     backend::{Source, Survey},
     blocking::Worker,

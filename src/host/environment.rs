@@ -107,30 +107,24 @@ struct Job<'a> {
     is_always_described: bool,
 }
 
+/// Whether each rank gets what `torchrun` would add, by which a job's processes find each other.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Peers {
+    Told,
+    Untold,
+}
+
 impl JobEnvironment {
     /// `slots` is ascending and not empty. It fails if libtpu cannot safely be told to open just these.
-    pub fn new(platform: &Platform, slots: &[Slot], split: Split, seen: &dyn Fn(Slot) -> Observation) -> Result<Self> {
-        let chips = slots.iter().map(|&slot| platform.topology.chip_in(slot)).collect_vec();
-        Self::of(&Job::new(platform, &chips, split, seen))
-    }
-
-    /// Each rank also gets what `torchrun` would add, by which a job's processes find each other.
-    pub fn with_peers(
+    pub fn new(
         platform: &Platform,
         slots: &[Slot],
         split: Split,
+        peers: Peers,
         seen: &dyn Fn(Slot) -> Observation,
     ) -> Result<Self> {
         let chips = slots.iter().map(|&slot| platform.topology.chip_in(slot)).collect_vec();
         let job = Job::new(platform, &chips, split, seen);
-        let mut this = Self::of(&job)?;
-        for (task, (_, own)) in this.ranks.iter_mut().enumerate() {
-            own.extend(job.peers(task));
-        }
-        Ok(this)
-    }
-
-    fn of(job: &Job) -> Result<Self> {
         let mut shared = job.shared();
         let mut of_process: Vec<_> = job.on_each.iter().map(|process| job.of_process(process)).try_collect()?;
         if let [only] = &mut of_process[..] {
@@ -139,9 +133,14 @@ impl JobEnvironment {
         let processes = job.hosts.iter().cartesian_product(of_process).enumerate();
         let ranks =
             processes.map(|(task, (chips, own))| (chips[0].host_id, own.into_iter().chain(job.ids(task)).collect()));
-        let mut ranks = ranks.collect_vec();
+        let mut ranks: Vec<(usize, Variables)> = ranks.collect();
         if let [(_, only)] = &mut ranks[..] {
             shared.set.extend(mem::take(only));
+        }
+        if peers == Peers::Told {
+            for (task, (_, own)) in ranks.iter_mut().enumerate() {
+                own.extend(job.peers(task));
+            }
         }
         Ok(Self { shared, ranks })
     }
@@ -241,7 +240,8 @@ impl<'a> Job<'a> {
             ),
         ]));
         if self.is_described() {
-            changes.set.extend(self.as_a_slice().into_iter().chain(self.bounds()));
+            self.describe_as_a_slice(&mut changes.set);
+            self.describe_bounds(&mut changes.set);
             // Those of the whole slice's links hold for a job that has all of it.
             let is_kept =
                 |name: &str| self.has_whole_slice() && ["TPU_TOPOLOGY_ALT", "ENABLE_ICI_RESILIENCY"].contains(&name);
@@ -261,20 +261,19 @@ impl<'a> Job<'a> {
     }
 
     /// With metadata skipped, the job's hosts must look like a slice of their own.
-    fn as_a_slice(&self) -> Variables {
+    fn describe_as_a_slice(&self, described: &mut Variables) {
         let topology = &self.platform.topology;
         // JAX takes a worker for each process.
         let workers =
             self.addresses.iter().flat_map(|address| std::iter::repeat_n(address, self.on_each.len())).join(",");
-        let mut described: Variables = variables([
+        described.extend(variables([
             ("TPU_SKIP_MDS_QUERY", "1".to_owned()),
             ("TPU_WORKER_HOSTNAMES", workers),
             ("JAX_COORDINATOR_ADDRESS", format!("{}:{}", self.addresses[0], self.coordinator_port())),
             // JAX would ask the metadata server for these all the same.
             ("MEGASCALE_NUM_SLICES", "1".to_owned()),
             ("MEGASCALE_SLICE_ID", "0".to_owned()),
-        ])
-        .collect();
+        ]));
         if let Some(generation) = topology.generation {
             let slice = self.host_grid().times(topology.host_shape);
             let wraps = topology.wraparound().unwrap_or_default();
@@ -288,11 +287,10 @@ impl<'a> Job<'a> {
         if self.has_whole_slice() {
             described.extend(self.platform.links.clone());
         }
-        described
     }
 
     /// The names with PROCESS win over those with HOST, so they are left for a launcher to set.
-    fn bounds(&self) -> Variables {
+    fn describe_bounds(&self, bounds: &mut Variables) {
         let (tile, grid) = match self.split {
             Split::PerChip => {
                 let devices = if self.seats_per_chip() > 1 { ",2" } else { "" };
@@ -300,8 +298,7 @@ impl<'a> Job<'a> {
             }
             _ => (commas(self.box_on_host()), commas(self.host_grid())),
         };
-        let mut bounds: Variables =
-            variables([("TPU_CHIPS_PER_HOST_BOUNDS", tile.clone()), ("TPU_HOST_BOUNDS", grid.clone())]).collect();
+        bounds.extend(variables([("TPU_CHIPS_PER_HOST_BOUNDS", tile.clone()), ("TPU_HOST_BOUNDS", grid.clone())]));
         if self.split != Split::LeftToLauncher {
             let processes = self.addresses.iter().cartesian_product(&self.on_each);
             bounds.extend(variables([
@@ -313,7 +310,6 @@ impl<'a> Job<'a> {
                 ),
             ]));
         }
-        bounds
     }
 
     /// libtpu needs the bounds to follow the axis that really joins the chips.

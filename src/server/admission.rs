@@ -76,7 +76,8 @@ impl Shared {
         caller: &Caller,
         asked: v1::HoldRequest,
         job: Option<Process>,
-        (scope, unattended): (Scope, bool),
+        scope: Scope,
+        unattended: bool,
     ) -> Result<Event> {
         let demand = self.demand(caller, &asked)?;
         let wait = request::wait(asked.wait)?;

@@ -10,7 +10,7 @@ use futures_util::stream::{self, Empty};
 use itertools::Itertools;
 use tonic::{Request, Status, Streaming, body::Body, server::NamedService};
 use tpud_api::{
-    array,
+    HEADER_BYTES, array,
     error::{Result, error, fail},
     v1::{self, context_service_server::*},
 };
@@ -26,13 +26,7 @@ use super::{
     prepared,
     route::{Route, Routing},
 };
-use crate::{
-    convert::request,
-    credentials::Role,
-    driver::{HEADER_BYTES, Link},
-    server::Reply,
-    wire::driver::call::Kind,
-};
+use crate::{convert::request, credentials::Role, driver::Link, server::Reply, wire::driver::call::Kind};
 
 pub(super) const ROUTING: Routing = Routing { service: SERVICE_NAME, by_method: |_| Route::HostOfLease };
 

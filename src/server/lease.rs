@@ -126,7 +126,7 @@ impl LeaseService for Service {
             fail!(INVALID_ARGUMENT, "unattended goes with until_released");
         }
         let (coordinator, split, unattended) = (&self.0.coordinator, split(asked.per_chip), asked.unattended);
-        let event = self.0.new_request(&caller, asked.into(), None, (scope, unattended)).await?;
+        let event = self.0.new_request(&caller, asked.into(), None, scope, unattended).await?;
         let mut follower = coordinator.follow(event, caller.forwarder()).await?;
         let lease = follower.until(|lease| lease.phase == Phase::Active || (unattended && lease.is_waiting())).await?;
         follower.finish();
@@ -151,7 +151,8 @@ impl LeaseService for Service {
                 fail!(INVALID_ARGUMENT, "for Hold, ttl is another name for linger; give just one");
             }
             let linger = self.0.bounded("linger", asked.linger.or(asked.ttl))?.unwrap_or_default();
-            self.0.new_request(&caller, asked, job, (Scope::Stream { linger }, false)).await?
+            let (scope, unattended) = (Scope::Stream { linger }, false);
+            self.0.new_request(&caller, asked, job, scope, unattended).await?
         } else {
             let (machine, id) = (self.0.coordinator.snapshot(), request::lease_id(&asked.lease_id)?);
             caller.check_holds(machine.past_gang(id).map_or_else(|| machine.live_lease(id), Ok)?, &asked.secret)?;

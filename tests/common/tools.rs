@@ -23,12 +23,12 @@ pub fn installed(path: &str) -> PathBuf {
     path
 }
 
-/// Runs the C compiler, with the plugin's own `pjrt_c_api.h` on its path.
-pub fn compile(arguments: &[String], output: &Path) {
+/// With the plugin's own `pjrt_c_api.h` on the compiler's path.
+fn compile_library(recipe: &str, output: &Path) {
     let mut command = Command::new(env::var_os("CC").unwrap_or("cc".into()));
-    command.current_dir(repository().join("tests/standins")).args(["-Wall", "-Werror"]);
+    command.current_dir(repository().join("tests/standins")).args(["-Wall", "-Werror", "-shared", "-fPIC"]);
     command.arg("-I").arg(installed("plugin/xla_plugins/xla_cpu_pjrt/include"));
-    let compiled = command.args(arguments).arg("-o").arg(output).output().unwrap();
+    let compiled = command.args(recipe.split(' ')).arg("-o").arg(output).output().unwrap();
     assert!(compiled.status.success(), "{}", String::from_utf8_lossy(&compiled.stderr));
 }
 
@@ -40,7 +40,7 @@ pub fn standin(recipe: &str) -> String {
     if built.insert(recipe.to_owned()) {
         // Renamed into place, in case another process has the library loaded.
         let draft = path.with_extension(std::process::id().to_string());
-        compile(&format!("-shared -fPIC {recipe}").split(' ').map(str::to_owned).collect::<Vec<_>>(), &draft);
+        compile_library(recipe, &draft);
         fs::rename(draft, &path).unwrap();
     }
     path.display().to_string()

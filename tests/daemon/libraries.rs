@@ -1,6 +1,6 @@
 //! Finding and loading device libraries, through `dlopen`.
 
-use std::{fmt::Write, fs};
+use std::fs;
 
 use itertools::Itertools;
 use nix::sys::signal::Signal;
@@ -17,34 +17,6 @@ async fn platforms(daemon: &Daemon) -> v1::ListPlatformsResponse {
 
 async fn devices(daemon: &Daemon) -> Result<Vec<v1::Device>, tonic::Status> {
     Ok(daemon.client.topology().list_devices(v1::ListDevicesRequest::default()).await?.into_inner().devices)
-}
-
-#[test]
-fn pjrt_layouts_match_the_plugins_header() {
-    // Ours follow a later version, which has added these at the ends of their structs.
-    let newer = [
-        "peak_allocated_bytes",
-        "peak_allocated_bytes_is_set",
-        "multi_slice_config",
-        "use_major_to_minor_data_layout_for_callbacks",
-    ];
-    let mut source = "#include \"pjrt_c_api.h\"\n".to_owned();
-    for layout in tpud_pjrt::struct_layouts() {
-        let name = layout.name;
-        if let Some((function, offset)) = layout.function {
-            writeln!(source, "_Static_assert(offsetof(PJRT_Api, {function}) == {offset}, \"\");").unwrap();
-        }
-        for (field, offset, size) in layout.fields.iter().filter(|(field, ..)| !newer.contains(field)) {
-            writeln!(source, "_Static_assert(offsetof({name}, {field}) == {offset} && sizeof((({name} *)0)->{field}) == {size}, \"\");").unwrap();
-        }
-        let end = layout.fields.last().map_or(16, |(_, offset, size)| offset + size);
-        writeln!(source, "_Static_assert({name}_STRUCT_SIZE <= {end}, \"\");").unwrap();
-    }
-    assert!(source.lines().count() > 90);
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("layouts.c");
-    fs::write(&path, source).unwrap();
-    compile(&["-c".to_owned(), path.display().to_string()], &path.with_extension("o"));
 }
 
 #[tokio::test]

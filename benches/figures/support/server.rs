@@ -18,6 +18,7 @@ use tonic::transport::{Channel, Endpoint};
 use tpud::client::Client;
 
 use super::{CPU_PLUGIN, bare, installed};
+use crate::common::{sysroot, tools};
 
 /// Killed when dropped.
 pub struct Server {
@@ -69,6 +70,12 @@ impl Server {
 
     pub fn simulate(slice: &str) -> Self {
         Self::tpud(&format!("--simulate {slice}"))
+    }
+
+    /// The board is added to this sysroot, and measured by the stand-in library.
+    pub fn made_up_v4_8(root: &Path) -> Self {
+        sysroot::add_board(root, "v4", 4);
+        Self::tpud(&format!("--sysroot {} --library {}", root.display(), tools::standin("pjrt.c")))
     }
 
     pub fn bare() -> Self {

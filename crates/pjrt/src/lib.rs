@@ -34,15 +34,6 @@ pub trait Call: Copy + Default {
     const SLOT: usize;
 }
 
-/// How one of the structs below is laid out.
-pub struct StructLayout {
-    pub name: &'static str,
-    /// For a function's arguments: the function, and where the table keeps it.
-    pub function: Option<(&'static str, usize)>,
-    /// Name, offset and size.
-    pub fields: Vec<(&'static str, usize, usize)>,
-}
-
 macro_rules! structs {
     (listed by $list:ident; $($name:ident $(= $function:ident @ $slot:literal)? { $($field:ident: $type:ty),* $(,)? })*) => {
         $(
@@ -72,11 +63,12 @@ macro_rules! structs {
             })?
         )*
 
+        #[cfg(test)]
         #[allow(dead_code, reason = "an extension's header is not there to compare with")]
-        pub(crate) fn $list() -> Vec<StructLayout> {
-            vec![$(StructLayout {
+        pub(crate) fn $list() -> Vec<crate::tests::StructLayout> {
+            vec![$(crate::tests::StructLayout {
                 name: stringify!($name),
-                function: None$(.or(Some((stringify!($function), slot_offset($slot)))))?,
+                function: None$(.or(Some((stringify!($function), $slot))))?,
                 fields: vec![$((
                     stringify!($field).trim_start_matches("r#"),
                     offset_of!($name, $field),
@@ -87,10 +79,6 @@ macro_rules! structs {
     };
 }
 
-const fn slot_offset(slot: usize) -> usize {
-    size_of::<PJRT_Api>() + slot * size_of::<Function>()
-}
-
 mod buffer;
 mod client;
 mod device;
@@ -98,15 +86,10 @@ mod event;
 mod executable;
 mod execute;
 mod layouts;
+#[cfg(test)]
+mod tests;
 
 pub use self::{buffer::*, client::*, device::*, event::*, executable::*, execute::*, layouts::*};
-
-/// Every struct of `pjrt_c_api.h` that is declared here.
-pub fn struct_layouts() -> impl Iterator<Item = StructLayout> {
-    [buffer_structs(), client_structs(), device_structs(), event_structs(), executable_structs(), execute_structs()]
-        .into_iter()
-        .flatten()
-}
 
 /// Borrows a C array, which may be null when it is empty.
 ///

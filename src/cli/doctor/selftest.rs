@@ -9,7 +9,10 @@ use anyhow::{Context, ensure};
 use bytes::Bytes;
 use itertools::Itertools;
 use prost::Message;
-use tpud_api::v1::{self, argument::Source};
+use tpud_api::{
+    HEADER_BYTES,
+    v1::{self, argument::Source},
+};
 use tpud_client::{Client, JobEnd, LeaseGuard};
 use tpud_core::text;
 
@@ -17,7 +20,7 @@ use super::{Report, Verdict};
 use crate::{
     backend::{self, LibrarySource},
     cli::{environment, output::explain, render, session::Options},
-    driver::{self, HEADER_BYTES},
+    driver,
     platform::search,
     wire::driver::call::Kind,
 };

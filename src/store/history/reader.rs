@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashSet},
+    fmt::Display,
     ops::Range,
     sync::{Arc, Weak},
     time::SystemTime,
@@ -10,7 +11,7 @@ use std::{
 use itertools::Itertools;
 use parking_lot::Mutex;
 use prost::Message;
-use tpud_api::error::{Result, error};
+use tpud_api::error::{Error, Result, error};
 use tpud_core::{
     lease::{Lease, LeaseId, Machine},
     topology::Slot,
@@ -18,6 +19,7 @@ use tpud_core::{
 
 use super::{Entry, Shelf, block_of, is_failure, keys_of, tags::tags_of};
 use crate::{
+    blocking::Worker,
     etcd::Etcd,
     store::{
         RecordCodec,
@@ -42,47 +44,71 @@ pub enum Archive {
     },
 }
 
+/// With one thread for all reading, the allocator keeps the memory of one block, and not of one for each thread.
 async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(|_| error!(Reason::DaemonStopping, "the daemon is stopping"))
+    static READER: Worker = Worker::new("tpud-history");
+    let answer = READER.run(work).map_err(unreadable)?;
+    answer.await.map_err(unreadable)
 }
 
-async fn ask<T: Send + 'static>(
-    embedded: &Weak<Mutex<Embedded>>,
-    question: impl FnOnce(&Embedded) -> rusqlite::Result<T> + Send + 'static,
-) -> Result<T> {
-    let embedded = embedded.clone();
-    let answer = off_thread(move || embedded.upgrade().map(|embedded| question(&embedded.lock()))).await?;
-    let answer = answer.ok_or_else(|| error!(Reason::DaemonStopping, "the daemon is stopping"))?;
-    answer.map_err(|cause| error!(Reason::StoreFailed, "cannot read the history: {cause}"))
+fn unreadable(cause: impl Display) -> Error {
+    error!(Reason::StoreFailed, "cannot read the history: {cause}")
+}
+
+fn ask<T>(embedded: &Weak<Mutex<Embedded>>, question: impl FnOnce(&Embedded) -> rusqlite::Result<T>) -> Result<T> {
+    let embedded = embedded.upgrade().ok_or_else(|| error!(Reason::DaemonStopping, "the daemon is stopping"))?;
+    question(&embedded.lock()).map_err(unreadable)
+}
+
+/// Keys and encoded values, in order.
+type Rows = Vec<(u64, Vec<u8>)>;
+
+/// A value that is damaged is left out, so that it does not take the rest with it.
+fn decoded<M: Message + Default>(rows: Rows) -> impl DoubleEndedIterator<Item = (u64, M)> {
+    rows.into_iter().filter_map(|(key, bytes)| {
+        let decoded = M::decode(&bytes[..]).inspect_err(|_| tracing::warn!(key, "part of the history is damaged"));
+        Some((key, decoded.ok()?))
+    })
 }
 
 impl Archive {
-    /// A value that is damaged is left out, so that it does not take the rest with it.
+    /// Returns what `work` makes of the rows.
+    async fn scan<T: Send + 'static>(
+        &self,
+        shelf: Shelf,
+        keys: Range<u64>,
+        work: impl FnOnce(Rows) -> T + Send + 'static,
+    ) -> Result<T> {
+        match self {
+            Self::Embedded(embedded) => {
+                let embedded = embedded.clone();
+                off_thread(move || ask(&embedded, |it| it.read_history(shelf, keys)).map(work)).await?
+            }
+            Self::Shared { etcd, prefix } => {
+                let [first, end] = [keys.start, keys.end].map(|key| history_key(prefix, shelf, key));
+                let number = |key: &str| u64::from_str_radix(key.rsplit('/').next()?, 16).ok();
+                let rows = etcd.range(first, end).await?.into_iter();
+                let rows = rows.filter_map(|row| Some((number(&row.key)?, row.value))).collect();
+                off_thread(|| work(rows)).await
+            }
+        }
+    }
+
     pub(super) async fn read<M: Message + Default + 'static>(
         &self,
         shelf: Shelf,
         keys: Range<u64>,
     ) -> Result<Vec<(u64, M)>> {
-        let rows = match self {
-            Self::Embedded(embedded) => ask(embedded, move |it| it.read_history(shelf, keys)).await?,
-            Self::Shared { etcd, prefix } => {
-                let [first, end] = [keys.start, keys.end].map(|key| history_key(prefix, shelf, key));
-                let number = |key: &str| u64::from_str_radix(key.rsplit('/').next()?, 16).ok();
-                let rows = etcd.range(first, end).await?.into_iter();
-                rows.filter_map(|row| Some((number(&row.key)?, row.value))).collect()
-            }
-        };
-        let decode = |(key, bytes): (u64, Vec<u8>)| {
-            let decoded = M::decode(&bytes[..]).inspect_err(|_| tracing::warn!(key, "part of the history is damaged"));
-            Some((key, decoded.ok()?))
-        };
-        off_thread(move || rows.into_iter().filter_map(decode).collect()).await
+        self.scan(shelf, keys, |rows| decoded(rows).collect()).await
     }
 
     /// The one that has no digest yet.
     pub(super) async fn last_block(&self) -> Result<u64> {
         let last_full = match self {
-            Self::Embedded(embedded) => ask(embedded, |it| it.last_in_history(Shelf::Digests)).await?,
+            Self::Embedded(embedded) => {
+                let embedded = embedded.clone();
+                off_thread(move || ask(&embedded, |it| it.last_in_history(Shelf::Digests))).await??
+            }
             Self::Shared { .. } => self.read::<()>(Shelf::Digests, ALL_KEYS).await?.last().map(|(block, ())| *block),
         };
         Ok(last_full.map_or(0, |block| block + 1))
@@ -90,7 +116,7 @@ impl Archive {
 }
 
 /// Each part that is set narrows a list.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Query {
     pub id: Option<LeaseId>,
     pub owner: Option<String>,
@@ -159,14 +185,22 @@ impl History {
         Ok(full.into_iter().map(|(block, digest)| (block, Some(digest))).chain([(last, None)]).collect())
     }
 
-    /// Without those that have left the machine since this snapshot of it.
-    async fn entries(&self, keys: Range<u64>, machine: &Machine) -> Result<Vec<(u64, Entry)>> {
+    /// Returns what `work` makes of these entries, which it is given latest first. They are decoded only as it takes
+    /// them, and are without those that have left the machine since this snapshot of it.
+    async fn with_entries<T: Send + 'static>(
+        &self,
+        keys: Range<u64>,
+        machine: &Machine,
+        work: impl FnOnce(&mut dyn Iterator<Item = (u64, Entry)>) -> T + Send + 'static,
+    ) -> Result<T> {
         let _turn = self.reading.lock().await;
-        let (stored, codec) = (self.archive.read(Shelf::Entries, keys).await?, self.codec.clone());
+        let codec = self.codec.clone();
         let live: HashSet<_> = machine.holders().map(|lease| (lease.id, lease.fence)).collect();
-        let decode =
-            move |(key, entry)| Some((key, codec.decode_entry(entry).filter(|it| !live.contains(&(it.id, it.fence)))?));
-        off_thread(move || stored.into_iter().filter_map(decode).collect()).await
+        let decode = move |(key, entry)| {
+            let entry = codec.decode_entry(entry)?;
+            (!live.contains(&(entry.id, entry.fence))).then_some((key, entry))
+        };
+        self.archive.scan(Shelf::Entries, keys, |rows| work(&mut decoded(rows).rev().filter_map(decode))).await
     }
 
     /// Latest first: those that still drain, and then those that are stored. `before` is what the last page gave.
@@ -192,8 +226,13 @@ impl History {
         let mut read_down_to = None;
         for keys in blocks.by_ref().take(MOST_BLOCKS_A_PAGE) {
             read_down_to = Some(keys.start);
-            let entries = self.entries(keys.start..keys.end.min(before).max(keys.start), machine).await?;
-            found.extend(entries.into_iter().rev().filter(|(_, entry)| query.matches(entry)));
+            let keys = keys.start..keys.end.min(before).max(keys.start);
+            // One more than the page holds shows that there is another page.
+            let (query, wanted) = (query.clone(), most + 1);
+            let matches = self.with_entries(keys, machine, move |entries| {
+                entries.filter(|(_, entry)| query.matches(entry)).take(wanted).collect_vec()
+            });
+            found.extend(matches.await?);
             if found.len() > most {
                 break;
             }
@@ -242,10 +281,14 @@ impl History {
                     }
                 }
                 _ => {
-                    for (_, entry) in self.entries(keys_of(block), machine).await?.iter().filter(|(_, it)| it.fence > 0)
-                    {
-                        usage.add(&entry.owner, entry.account.chip_seconds, entry.since..entry.freed(), &period);
-                    }
+                    let period = period.clone();
+                    let counted = self.with_entries(keys_of(block), machine, move |entries| {
+                        for (_, entry) in entries.filter(|(_, entry)| entry.fence > 0) {
+                            usage.add(&entry.owner, entry.account.chip_seconds, entry.since..entry.freed(), &period);
+                        }
+                        usage
+                    });
+                    usage = counted.await?;
                 }
             }
         }

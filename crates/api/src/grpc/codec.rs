@@ -10,7 +10,10 @@ use tonic::{
 };
 use tonic_prost::ProstEncoder;
 
-/// A message as gRPC frames it: not compressed, then its length.
+/// What comes before each message: whether it is compressed, and its length.
+pub const HEADER_BYTES: usize = 5;
+
+/// A message as gRPC frames it.
 pub fn frame(message: &impl Message) -> Bytes {
     let mut frame = BytesMut::new();
     frame_into(message, &mut frame);
@@ -19,7 +22,7 @@ pub fn frame(message: &impl Message) -> Bytes {
 
 pub fn frame_into(message: &impl Message, frames: &mut BytesMut) {
     let length = message.encoded_len();
-    frames.reserve(5 + length);
+    frames.reserve(HEADER_BYTES + length);
     frames.put_u8(0);
     frames.put_u32(length as u32);
     message.encode_raw(frames);

@@ -13,7 +13,7 @@ pub mod variables;
 use std::time::Duration;
 
 pub use address::{Address, DEFAULT_PORT, SHARED_SOCKET, SYSTEM_SOCKET, is_default_socket, socket_address};
-pub use codec::{Codec, frame, frame_into};
+pub use codec::{Codec, HEADER_BYTES, frame, frame_into};
 pub use pipe::Pipe;
 pub use status::{is_broken_connection, is_outage, reason_of, root_cause, with_reason};
 

@@ -54,6 +54,14 @@ impl ChipSet {
         (self.words[first / 64] >> (first % 64)) as u8 & (u8::MAX >> (8 - width))
     }
 
+    /// The parts of a range that are left after skipping long runs of members, and of non-members. Each part is made of
+    /// whole groups if the range is.
+    pub fn mixed_parts(&self, slots: Range<Slot>) -> impl Iterator<Item = Range<Slot>> {
+        let places =
+            (slots.start / 64..slots.end.div_ceil(64)).filter(|&place| !matches!(self.words[place], 0 | u64::MAX));
+        places.map(move |place| slots.start.max(place * 64)..slots.end.min(place * 64 + 64))
+    }
+
     pub fn len(&self) -> usize {
         self.words.iter().map(|word| word.count_ones() as usize).sum()
     }

@@ -156,7 +156,7 @@ impl Grid {
         let per_host = self.per_host();
         let partly_used = |&first: &Slot| free.group(first, per_host) != 0 && !is_whole(free, first, per_host);
         let gap = |first: Slot| self.group_widths().rfind(|&wide| is_whole(free, first / wide * wide, wide));
-        (self.slot_range(host).step_by(per_host).filter(partly_used))
+        (free.mixed_parts(self.slot_range(host)).flat_map(|part| part.step_by(per_host)).filter(partly_used))
             .flat_map(|first| self.groups(width, Some(first / per_host), free))
             .min_by_key(|&first| (gap(first), free.group(first / per_host * per_host, per_host).count_ones()))
     }
@@ -180,12 +180,16 @@ impl Grid {
         let per_host = self.per_host();
         let leftovers = Leftovers::new(self.hosts, &hosts);
         let free_hosts = Sums::new(self.hosts, |rank| is_whole(free, rank * per_host, per_host).into());
-        let score = |region| (leftovers.largest_without(region), Reverse(free_hosts.inside_and_touching(region)));
-        let (mut best, mut best_score) = (first, score(first));
+        let openness = |region| free_hosts.inside_and_touching(region);
+        let (mut best, mut most_left, mut least_open) = (first, leftovers.largest_without(first), openness(first));
         regions.for_each(|region| {
-            // The first test is the quicker, and rules out most.
-            if leftovers.largest_without(region) >= best_score.0 && score(region) > best_score {
-                (best, best_score) = (region, score(region));
+            // This test is the quicker, and rules out most.
+            let left = leftovers.largest_without(region);
+            if left >= most_left {
+                let open = openness(region);
+                if left > most_left || open < least_open {
+                    (best, most_left, least_open) = (region, left, open);
+                }
             }
         });
         Some(best)
