@@ -6,6 +6,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     io,
+    panic::{self, AssertUnwindSafe},
     sync::{Arc, OnceLock, mpsc},
     thread,
     time::{Duration, Instant},
@@ -43,9 +44,12 @@ impl Worker {
             Some(queue) => queue,
             None => {
                 let (queue, queued) = mpsc::channel::<Work>();
-                thread::Builder::new()
-                    .name(self.name.to_owned())
-                    .spawn(|| queued.into_iter().for_each(|work| work()))?;
+                thread::Builder::new().name(self.name.to_owned()).spawn(|| {
+                    for work in queued {
+                        // It has been reported, and whoever awaits the answer gets none.
+                        let _ = panic::catch_unwind(AssertUnwindSafe(work));
+                    }
+                })?;
                 self.queue.get_or_init(|| queue)
             }
         };

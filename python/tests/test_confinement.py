@@ -43,7 +43,7 @@ def test_a_program_reaches_no_state_credentials_or_daemon_and_ends_with_its_leas
 
 def test_unconfined_it_would_reach_them_all(intrude):
     worked, child = intrude("--no-confinement")
-    assert worked == "read write chmod read write chmod connect signal limit scratch"
+    assert worked == "read write chmod read write chmod fchmod connect signal limit scratch"
     if is_running(child):
         os.kill(int(child.name), signal.SIGKILL)
 

@@ -9,7 +9,7 @@ use tpud_core::text;
 use super::{
     arguments::{Label, Moment, Numbers, label_map},
     render,
-    run::JOB_LABEL,
+    requeue::JOB_LABEL,
     session::Session,
 };
 

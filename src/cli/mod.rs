@@ -20,6 +20,7 @@ mod progress;
 mod release;
 mod render;
 mod renew;
+mod requeue;
 mod revoke;
 mod run;
 mod serve;

@@ -87,7 +87,10 @@ impl Progress {
     pub async fn tell(&mut self, update: &Update) {
         let lease = match update {
             Update::Lease(lease) => lease,
-            Update::Ended(_) => return,
+            Update::Ended(_) => {
+                self.is_disconnected = false;
+                return;
+            }
             Update::Disconnected => {
                 self.is_disconnected = true;
                 let kept = if self.told_wait.is_some() { "the place in the queue" } else { "any lease" };

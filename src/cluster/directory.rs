@@ -23,7 +23,7 @@ use super::{json, keys::Keys};
 use crate::{
     discovery::SliceMeasurement,
     etcd::{
-        Etcd,
+        Etcd, KEY_PREFIX,
         wire::{Compare, RequestOp, TxnRequest, TxnResponse},
     },
     store::Term,
@@ -72,7 +72,7 @@ pub struct Directory {
 
 impl Directory {
     fn key(&self, name: &str) -> String {
-        format!("/tpud/{}/{name}", self.name)
+        format!("{KEY_PREFIX}{}/{name}", self.name)
     }
 
     /// The first daemon says what the slice is. The inner error is for a daemon that does not belong in it.

@@ -5,4 +5,5 @@ pub mod inventory;
 pub mod lease;
 pub mod peer;
 pub mod request;
+pub mod time;
 pub mod topology;

@@ -1,21 +1,12 @@
 //! What an agent sees, as daemons tell each other of it.
 
-use std::time::{Duration, SystemTime};
-
 use tpud_api::error::{Code, Error};
 use tpud_core::lease::{
     Confirmation, Driver, Holder, JobReport, LeaseKey, Load, Observation, Process, Secret, Status, View, Warnings,
 };
 
+use super::time::{time_of, unix_nanos};
 use crate::wire::peer;
-
-fn to_unix_nanos(time: SystemTime) -> u64 {
-    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos() as u64
-}
-
-fn from_unix_nanos(nanos: u64) -> SystemTime {
-    SystemTime::UNIX_EPOCH + Duration::from_nanos(nanos)
-}
 
 impl From<Process> for peer::Process {
     fn from(Process { pid, start_ticks }: Process) -> Self {
@@ -35,14 +26,14 @@ impl From<&JobReport> for peer::Outcome {
             is_gone: report.is_gone,
             failure: report.failure.as_deref().map(Into::into),
             exit_status: report.exit_status,
-            ended_unix_nanos: report.gone_at.map(to_unix_nanos),
+            ended_unix_nanos: report.gone_at.map(unix_nanos),
         }
     }
 }
 
 impl From<peer::Outcome> for JobReport {
     fn from(peer::Outcome { is_gone, failure, exit_status, ended_unix_nanos }: peer::Outcome) -> Self {
-        let gone_at = ended_unix_nanos.map(from_unix_nanos);
+        let gone_at = ended_unix_nanos.map(time_of);
         Self { is_gone, failure: failure.map(Into::into), exit_status, gone_at, was_preempted: false }
     }
 }
@@ -53,7 +44,7 @@ impl From<&Holder> for peer::Holder {
             pid: holder.pid,
             user: holder.user.clone(),
             command: holder.command.clone(),
-            started_unix_nanos: to_unix_nanos(holder.started),
+            started_unix_nanos: unix_nanos(holder.started),
             lineage: holder.lineage.iter().map(|&process| process.into()).collect(),
         }
     }
@@ -61,7 +52,7 @@ impl From<&Holder> for peer::Holder {
 
 impl From<peer::Holder> for Holder {
     fn from(peer::Holder { pid, user, command, started_unix_nanos, lineage }: peer::Holder) -> Self {
-        let started = from_unix_nanos(started_unix_nanos);
+        let started = time_of(started_unix_nanos);
         Self { pid, user, command, started, lineage: lineage.into_iter().map(Into::into).collect() }
     }
 }

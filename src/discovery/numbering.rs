@@ -24,7 +24,7 @@ struct Stored {
 /// `is_in_slice` because then a lease or cordon that is stored elsewhere may name a chip.
 pub fn keep(board: &mut Board, folder: &mut Folder, is_in_slice: bool) -> anyhow::Result<()> {
     let earlier = read(folder).context("cannot use the stored addresses of the chips")?;
-    let is_relied_on = is_in_slice || folder.has_leases_or_cordons();
+    let is_relied_on = is_in_slice || folder.may_name_chips();
     let found = board.numbering().iter().flatten().count();
     let expected = host_shape(board.chip_count()).volume();
     let is_same_kind_of_host = host_shape(earlier.len()).volume() == expected;

@@ -84,7 +84,9 @@ impl HostedLeases {
     }
 
     pub fn stop(&self, id: LeaseId) {
-        self.running.lock().get(&id).inspect(|running| running.stop.cancel());
+        if let Some(running) = self.running.lock().get(&id) {
+            running.stop.cancel();
+        }
     }
 
     pub fn forget(&self, id: LeaseId) {

@@ -41,7 +41,9 @@ pub fn main(sandbox: Option<Sandbox>) -> anyhow::Result<()> {
     // A library that hangs would not notice the socket closing.
     prctl::set_pdeathsig(Signal::SIGKILL)?;
     ensure!(unistd::getppid().as_raw() == daemon.pid(), "the daemon has already gone");
-    sandbox.iter().try_for_each(Sandbox::enter).context("cannot confine the driver process")?;
+    if let Some(sandbox) = &sandbox {
+        sandbox.enter().context("cannot confine the driver process")?;
+    }
 
     // Dropped once the calls in progress have ended, which frees the devices.
     let (session, is_confined) = (OnceLock::new(), sandbox.is_some());

@@ -159,16 +159,22 @@ fn filter() -> io::Result<BpfProgram> {
     let always = [
         // To reach the daemon's socket, or etcd, or the cloud's credentials.
         &[SYS_connect, SYS_io_uring_setup][..],
-        // To change a file without opening it, which Landlock does not see.
+        // To change a file without opening it for writing, which Landlock does not see.
         &[
             SYS_truncate,
+            SYS_fchmod,
             SYS_fchmodat,
+            SYS_fchown,
             SYS_fchownat,
             SYS_utimensat,
             SYS_setxattr,
             SYS_lsetxattr,
             SYS_removexattr,
             SYS_lremovexattr,
+            SYS_fsetxattr,
+            SYS_fremovexattr,
+            // Its flags are out of a filter's sight.
+            SYS_openat2,
         ],
         #[cfg(target_arch = "x86_64")]
         &[SYS_chmod, SYS_chown, SYS_lchown, SYS_utime, SYS_utimes, SYS_futimesat],
@@ -179,6 +185,8 @@ fn filter() -> io::Result<BpfProgram> {
         &[SYS_tkill, SYS_pidfd_send_signal, SYS_keyctl, SYS_add_key, SYS_request_key],
     ];
     let (own_pid, fast_open, truncating) = (u64::from(std::process::id()), MSG_FASTOPEN as u64, O_TRUNC as u64);
+    // As a mode, all of O_ACCMODE opens a file for neither reading nor writing.
+    let with_any_access = truncating | O_ACCMODE as u64;
     let depending_on_an_argument = [
         (SYS_kill, 0, Ne, own_pid),
         (SYS_tgkill, 0, Ne, own_pid),
@@ -195,7 +203,12 @@ fn filter() -> io::Result<BpfProgram> {
         (SYS_sendmsg, 2, MaskedEq(fast_open), fast_open),
         (SYS_sendmmsg, 3, MaskedEq(fast_open), fast_open),
         // Before Linux 6.2, Landlock lets a file that may only be read be emptied.
-        (SYS_openat, 2, MaskedEq(truncating | O_ACCMODE as u64), truncating),
+        (SYS_openat, 2, MaskedEq(with_any_access), truncating),
+        (SYS_openat, 2, MaskedEq(with_any_access), with_any_access),
+        #[cfg(target_arch = "x86_64")]
+        (SYS_open, 1, MaskedEq(with_any_access), truncating),
+        #[cfg(target_arch = "x86_64")]
+        (SYS_open, 1, MaskedEq(with_any_access), with_any_access),
     ];
 
     let compile = || -> Result<BpfProgram, seccompiler::BackendError> {

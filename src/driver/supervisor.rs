@@ -184,8 +184,12 @@ impl DriverProcess {
             let _ = self.child.kill().await;
         }
         // Its children may have the chips open too. While one is left, no other group can have this id.
-        self.group.take().inspect(|&group| _ = killpg(group, Signal::SIGKILL));
-        self.scratch.take().into_iter().for_each(|folder| _ = tokio::task::spawn_blocking(|| drop(folder)));
+        if let Some(group) = self.group.take() {
+            _ = killpg(group, Signal::SIGKILL);
+        }
+        if let Some(folder) = self.scratch.take() {
+            tokio::task::spawn_blocking(|| drop(folder));
+        }
     }
 
     /// Ends the process and says what went wrong.

@@ -25,6 +25,8 @@ use tpud_core::text;
 
 use self::wire::{KeyValue, LeaseResponse, Number, RangeRequest, RangeResponse, TxnRequest, TxnResponse};
 
+/// All that tpud keeps in etcd has a key that begins like this.
+pub const KEY_PREFIX: &str = "/tpud/";
 /// After this long a call is tried again on the next member.
 const ATTEMPT_DEADLINE: Duration = Duration::from_secs(1);
 /// Long enough for etcd to elect a leader, which takes one to two seconds by default.

@@ -38,6 +38,8 @@ pub struct Job<'a> {
     group: Pid,
     /// The commands that have not exited.
     running: Vec<Pid>,
+    /// Those of them that are stopped.
+    stopped: HashSet<Pid>,
     /// That of the first command to fail or, if none does, of the last to succeed.
     status: Option<ExitStatus>,
     /// All the commands, in order, and the first of them to fail.
@@ -66,6 +68,7 @@ impl<'a> Job<'a> {
             group,
             commands: running.clone(),
             running,
+            stopped: HashSet::new(),
             status: None,
             first_to_fail: None,
             failures_to_start,
@@ -191,25 +194,40 @@ impl<'a> Job<'a> {
         }
     }
 
+    /// As for a shell, that is when all its commands are.
+    fn is_stopped(&self) -> bool {
+        !self.running.is_empty() && self.running.iter().all(|pid| self.stopped.contains(pid))
+    }
+
     fn reap(&mut self) {
+        let mut has_news = false;
         for (pid, status) in tree::reap(WaitOptions::UNTRACED | WaitOptions::CONTINUED) {
-            let has_exited = status.stopped_signal().is_none() && !status.continued();
-            if has_exited {
-                self.warned.remove(&pid);
-            }
-            if !self.running.contains(&pid) {
+            has_news |= self.running.contains(&pid);
+            if status.stopped_signal().is_some() {
+                self.stopped.insert(pid);
                 continue;
             }
-            self.front.mirror(status.stopped_signal().is_some());
-            if has_exited {
-                self.running.retain(|&other| other != pid);
-                if self.first_to_fail.is_none() && !status.success() {
-                    self.first_to_fail = self.commands.iter().position(|&command| command == pid);
-                }
-                if self.status.is_none_or(|earlier| earlier.success()) {
-                    self.status = Some(status);
-                }
+            self.stopped.remove(&pid);
+            if !status.continued() {
+                self.note_exit(pid, status);
             }
+        }
+        if has_news {
+            self.front.mirror(self.is_stopped());
+        }
+    }
+
+    fn note_exit(&mut self, pid: Pid, status: ExitStatus) {
+        self.warned.remove(&pid);
+        if !self.running.contains(&pid) {
+            return;
+        }
+        self.running.retain(|&other| other != pid);
+        if self.first_to_fail.is_none() && !status.success() {
+            self.first_to_fail = self.commands.iter().position(|&command| command == pid);
+        }
+        if self.status.is_none_or(|earlier| earlier.success()) {
+            self.status = Some(status);
         }
     }
 }

@@ -4,6 +4,8 @@ use std::{
     io::{self, PipeReader, PipeWriter, Read, Write},
     os::{fd::AsFd, unix::process::ExitStatusExt},
     process::ExitStatus,
+    thread,
+    time::{Duration, Instant},
 };
 
 use nix::{
@@ -17,6 +19,8 @@ use nix::{
 
 use super::{background::let_go_of_inherited_files, passed_on};
 use crate::host::{process, readiness::Readiness};
+
+const STOP_PATIENCE: Duration = Duration::from_millis(200);
 
 pub struct Front {
     pub(super) pid: Pid,
@@ -141,9 +145,18 @@ impl Front {
         loop {
             match signals.next().await {
                 signal if self.inherited_mask.contains(signal) || process::ignores(signal) => {}
-                Signal::SIGTSTP => self.mirror(true),
+                Signal::SIGTSTP => self.stop(),
                 signal => return Ok(signal),
             }
+        }
+    }
+
+    /// It blocks until that shows, so that no job is started meanwhile. A front that has no shell never stops.
+    fn stop(&self) {
+        self.mirror(true);
+        let started = Instant::now();
+        while !self.is_stopped() && started.elapsed() < STOP_PATIENCE {
+            thread::sleep(Duration::from_millis(1));
         }
     }
 

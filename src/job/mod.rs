@@ -43,7 +43,7 @@ use nix::{
     },
     unistd::{dup2_stdin, dup2_stdout},
 };
-pub use rerun::Rerun;
+pub use rerun::{EarlierLeases, Rerun};
 
 /// What people and programs send to a job.
 fn passed_on() -> SigSet {

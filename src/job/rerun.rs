@@ -11,6 +11,14 @@ use nix::{
     unistd::{Pid, dup2_stdin, dup2_stdout, pipe2},
 };
 
+/// What one keeper tells the next.
+#[derive(Clone, Copy)]
+pub struct EarlierLeases {
+    /// The job is known by this one.
+    pub first: u64,
+    pub last: u64,
+}
+
 /// What the front lets go of or changes when it starts a keeper.
 pub struct Rerun {
     front: Pid,
@@ -35,20 +43,21 @@ impl Rerun {
         })
     }
 
-    /// In a keeper, with the number that the job is known by.
-    pub fn ask(&self, job: u64) -> io::Result<()> {
-        (&self.ask).write_all(&job.to_ne_bytes())
+    /// In a keeper.
+    pub fn ask(&self, EarlierLeases { first, last }: EarlierLeases) -> io::Result<()> {
+        (&self.ask).write_all([first, last].map(u64::to_ne_bytes).as_flattened())
     }
 
-    /// When a keeper has ended. If it has asked, this process is as it was at the start, and the answer is its number.
-    pub fn prepare_if_asked(&self) -> io::Result<Option<u64>> {
-        let mut job = [0; 8];
-        if Pid::this() != self.front || (&self.asked).read_exact(&mut job).is_err() {
+    /// When a keeper has ended. If it has asked, this process is as it was at the start.
+    pub fn prepare_if_asked(&self) -> io::Result<Option<EarlierLeases>> {
+        let mut ids = [[0; 8]; 2];
+        if Pid::this() != self.front || (&self.asked).read_exact(ids.as_flattened_mut()).is_err() {
             return Ok(None);
         }
         dup2_stdin(&self.input)?;
         dup2_stdout(&self.output)?;
         self.mask.thread_set_mask()?;
-        Ok(Some(u64::from_ne_bytes(job)))
+        let [first, last] = ids.map(u64::from_ne_bytes);
+        Ok(Some(EarlierLeases { first, last }))
     }
 }

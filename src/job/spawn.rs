@@ -69,7 +69,10 @@ pub fn fork_all(commands: Vec<Command>, mask: SigSet) -> io::Result<(Vec<Pid>, G
             Ok(ForkResult::Parent { child }) => children.push(child),
             Ok(ForkResult::Child) => {
                 drop(shut);
-                let cause = wait_at(gate, keeper, mask).err().unwrap_or_else(|| command.exec());
+                let cause = match wait_at(gate, keeper, mask) {
+                    Ok(()) => command.exec(),
+                    Err(cause) => cause,
+                };
                 exit_as_a_shell_would(&cause, failed.into());
             }
             Err(cause) => {

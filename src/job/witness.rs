@@ -22,10 +22,10 @@ use nix::{
         signalfd::{SfdFlags, SignalFd},
         wait::{WaitPidFlag, WaitStatus, waitpid},
     },
-    unistd::{ForkResult, Pid, fork, getpgrp, setpgid},
+    unistd::{Pid, getpgrp, setpgid},
 };
 
-use super::passed_on;
+use super::{front::fork, passed_on};
 
 /// The front sends this to ask, and the witness to say that it has reported everything. Any other byte is a signal.
 const CAUGHT_UP: u8 = 0;
@@ -44,9 +44,8 @@ impl Witness {
     pub fn start(until_started: PipeWriter) -> io::Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
         socket.set_read_timeout(Some(PATIENCE))?;
-        // SAFETY: there is only one thread, so the child may do anything.
-        if let ForkResult::Parent { child } = unsafe { fork() }? {
-            return Ok(Self { pid: child, socket: Some(socket) });
+        if let Some(pid) = fork()? {
+            return Ok(Self { pid, socket: Some(socket) });
         }
         drop((socket, until_started));
         // It ends when the front has gone, and nobody would hear of a failure.

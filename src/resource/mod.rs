@@ -49,12 +49,11 @@ pub struct ResourceManager {
 impl ResourceManager {
     /// ALREADY_EXISTS if the container has this type and name.
     pub fn create<R: Resource>(&self, container: &str, name: &str, resource: R) -> Result<Arc<R>> {
-        let mut unused = Some(resource);
-        let stored = self.lookup_or_create(container, name, || Ok(unused.take().expect("created at most once")))?;
-        if unused.is_some() {
+        let new = Arc::new(resource);
+        if !Arc::ptr_eq(&self.lookup_or_insert(container, name, &new), &new) {
             fail!(ALREADY_EXISTS, "there is already a {} named {}", R::TYPE, text::quoted(name));
         }
-        Ok(stored)
+        Ok(new)
     }
 
     pub fn lookup<R: Resource>(&self, container: &str, name: &str) -> Result<Arc<R>> {
@@ -63,22 +62,16 @@ impl ResourceManager {
         entry.map(downcast).ok_or_else(|| missing::<R>(name))
     }
 
-    /// Atomic: `create` runs under the manager's lock, so it must not call the manager. If it fails, nothing is stored.
-    pub fn lookup_or_create<R: Resource>(
-        &self,
-        container: &str,
-        name: &str,
-        create: impl FnOnce() -> Result<R>,
-    ) -> Result<Arc<R>> {
+    /// The one that has this name, which is `resource` unless there was one already.
+    pub fn lookup_or_insert<R: Resource>(&self, container: &str, name: &str, resource: &Arc<R>) -> Arc<R> {
         let State { containers, last_serial } = &mut *self.state.lock();
         match containers.entry(container.to_owned()).or_default().entry(key::<R>(name)) {
-            btree_map::Entry::Occupied(entry) => Ok(downcast(entry.get())),
+            btree_map::Entry::Occupied(entry) => downcast(entry.get()),
             btree_map::Entry::Vacant(vacancy) => {
-                let resource = Arc::new(create()?);
                 let listing = Listing { type_name: R::TYPE, name: name.to_owned(), description: resource.describe() };
                 *last_serial += 1;
                 vacancy.insert(Entry { resource: resource.clone(), listing, serial: *last_serial });
-                Ok(resource)
+                resource.clone()
             }
         }
     }
@@ -185,18 +178,14 @@ mod tests {
     }
 
     #[test]
-    fn racing_creators_share_one_resource_and_a_failed_one_stores_nothing() {
-        let manager = ResourceManager::default();
-        let freed = Freed::default();
-        assert!(manager.lookup_or_create::<Tracked>("a", "x", || Err(error!(ABORTED, "no"))).is_err());
-        assert_eq!(manager.list("a"), []);
-        std::thread::scope(|scope| {
-            for number in 0..8 {
-                let (manager, freed) = (&manager, freed.clone());
-                scope.spawn(move || manager.lookup_or_create("a", "x", || Ok(Tracked(number, freed))).unwrap());
-            }
+    fn racing_creators_share_one_resource() {
+        let (manager, freed) = (ResourceManager::default(), Freed::default());
+        let insert = |number| manager.lookup_or_insert("a", "x", &Arc::new(Tracked(number, freed.clone())));
+        let got: Vec<_> = std::thread::scope(|scope| {
+            let threads: Vec<_> = (0..8).map(|number| scope.spawn(move || insert(number))).collect();
+            threads.into_iter().map(|thread| thread.join().unwrap()).collect()
         });
-        manager.clean_up("a");
-        assert_eq!(freed.lock().len(), 1);
+        assert!(got.iter().all(|resource| Arc::ptr_eq(resource, &got[0])));
+        assert_eq!(freed.lock().len(), 7);
     }
 }

@@ -300,7 +300,11 @@ impl LeaseService for Service {
     }
 
     async fn list_history(&self, request: Request<v1::ListHistoryRequest>) -> Reply<v1::ListHistoryResponse> {
-        self.0.list_history(request.into_inner()).await.map(Response::new)
+        let (caller, mut asked) = (Caller::of(&request, Role::Reader)?, request.into_inner());
+        if asked.mine {
+            asked.owner = caller.account().to_string();
+        }
+        self.0.list_history(asked).await.map(Response::new)
     }
 
     async fn get_usage(&self, request: Request<v1::GetUsageRequest>) -> Reply<v1::GetUsageResponse> {

@@ -11,7 +11,7 @@ use std::{
 use tokio::sync::watch;
 use tonic::Code;
 
-use crate::etcd::Etcd;
+use crate::etcd::{Etcd, KEY_PREFIX};
 
 /// History is kept for one to two of these, or of these bytes.
 const HISTORY_TIME: Duration = Duration::from_secs(300);
@@ -51,8 +51,14 @@ impl Uncompacted {
 pub struct Compactor {
     etcd: Etcd,
     trouble: watch::Sender<Option<Uncompacted>>,
-    /// The revision to compact to next, with the time and the bytes written since.
-    mark: Option<(i64, Instant, usize)>,
+    mark: Option<Mark>,
+}
+
+/// The revision to compact to next.
+struct Mark {
+    revision: i64,
+    made: Instant,
+    bytes_since: usize,
 }
 
 impl Compactor {
@@ -61,25 +67,25 @@ impl Compactor {
     }
 
     pub(super) fn wrote(&mut self, revision: i64, bytes: usize) {
-        let due = match &mut self.mark {
+        let compact_to = match &mut self.mark {
             // This discards nothing, and shows at once whether we may.
             None => 1,
-            Some((marked, since, written)) => {
-                *written += bytes + REVISION_BYTES;
-                if since.elapsed() < HISTORY_TIME && *written < HISTORY_BYTES {
+            Some(mark) => {
+                mark.bytes_since += bytes + REVISION_BYTES;
+                if mark.made.elapsed() < HISTORY_TIME && mark.bytes_since < HISTORY_BYTES {
                     return;
                 }
-                *marked
+                mark.revision
             }
         };
-        self.mark = Some((revision, Instant::now(), 0));
-        tokio::spawn(compact(self.etcd.clone(), due, self.trouble.clone()));
+        self.mark = Some(Mark { revision, made: Instant::now(), bytes_since: 0 });
+        tokio::spawn(compact(self.etcd.clone(), compact_to, self.trouble.clone()));
     }
 }
 
 async fn compact(etcd: Etcd, revision: i64, trouble: watch::Sender<Option<Uncompacted>>) {
     let attempt = async {
-        match etcd.has_keys_outside("/tpud/").await? {
+        match etcd.has_keys_outside(KEY_PREFIX).await? {
             true => Ok(Some(Uncompacted::Shared)),
             false => etcd.compact(revision).await.map(|()| None),
         }

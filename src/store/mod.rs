@@ -78,8 +78,8 @@ impl Folder {
         Ok(self.embedded.keep_chip_addresses(addresses)?)
     }
 
-    pub fn has_leases_or_cordons(&self) -> bool {
-        self.rows.values().any(|bytes| record::is_lease_or_cordon(bytes))
+    pub fn may_name_chips(&self) -> bool {
+        self.rows.values().any(|bytes| record::may_name_chips(bytes))
     }
 
     /// For a daemon that is to lease through etcd: the last fence given here, unless a lease given here still binds.

@@ -1,9 +1,6 @@
 //! The state machine's records, to and from the stored format of `proto/tpud/store/v1`.
 
-use std::{
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{sync::Arc, time::Duration};
 
 use itertools::Itertools;
 use prost::Message;
@@ -17,7 +14,13 @@ use tpud_core::{
 };
 
 use self::stored::{lease::Scope as StoredScope, record::Kind};
-use crate::{convert, platform::Platform};
+use crate::{
+    convert::{
+        self,
+        time::{nanos, time_of, unix_nanos},
+    },
+    platform::Platform,
+};
 
 #[allow(clippy::all, unused_qualifications)]
 pub(super) mod stored {
@@ -101,19 +104,8 @@ fn decode_revocation(stored::Revocation { message, grace_nanos, cause }: stored:
     Revocation { cause, message: message.into(), grace: Duration::from_nanos(grace_nanos) }
 }
 
-fn nanos(duration: Duration) -> u64 {
-    duration.as_nanos().try_into().unwrap_or(u64::MAX)
-}
-
-pub(super) fn unix_nanos(time: SystemTime) -> u64 {
-    nanos(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
-}
-
-pub(super) fn time_of(unix_nanos: u64) -> SystemTime {
-    SystemTime::UNIX_EPOCH + Duration::from_nanos(unix_nanos)
-}
-
-pub fn is_lease_or_cordon(bytes: &[u8]) -> bool {
+/// A row of an unknown kind may, too.
+pub fn may_name_chips(bytes: &[u8]) -> bool {
     !matches!(kind_of(bytes), Some(Kind::Counters(_) | Kind::Share(_)))
 }
 

@@ -1,6 +1,6 @@
 //! Jobs that outlive the terminal, are requeued, are cancelled, or run in someone else's lease.
 
-use std::os::unix::process::ExitStatusExt;
+use std::{os::unix::process::ExitStatusExt, time::Duration};
 
 use nix::sys::signal::Signal;
 use tpud::api::v1::{self, EndCause};
@@ -133,6 +133,47 @@ async fn a_job_that_ends_or_is_requeued_while_the_daemon_is_away_is_not_lost() {
     assert_eq!(daemon.past("1").await.exit_status, Some(7));
     assert_says(&daemon.run("logs 1").await.ok(), "first\nerr\n");
     daemon.run("cancel 2").await.ok();
+}
+
+const SAVES_UNTIL_TOLD: &str = "trap 'echo saving' TERM; echo started; until read line; do :; done; exit";
+
+#[tokio::test]
+async fn a_job_that_is_cancelled_as_it_is_requeued_never_starts_again() {
+    let daemon = Daemon::simulate("v4-8").await;
+    let mut random = fastrand::Rng::with_seed(1);
+    for round in 0..30 {
+        let mut job = daemon.job("--chips 4 --preemptible --requeue --label sweep=a", SAVES_UNTIL_TOLD).await;
+        let id = daemon.leases().await.remove(0).id;
+        let waiter = daemon.enqueue(chips(1)).await;
+        job.prints("saving").await;
+        let which = if round % 2 == 0 { &id } else { "--label sweep=a" };
+        job.say("go").await;
+        std::thread::sleep(Duration::from_micros(random.u64(..10_000)));
+        assert_eq!(daemon.run(&format!("cancel {which}")).await.ok(), format!("Cancelled 1 job: {id}.\n"));
+        waiter.release().await.unwrap();
+        assert_eq!(job.finish().await.stdout.matches("started").count(), 1);
+        daemon.until_map("....").await;
+    }
+}
+
+#[tokio::test]
+async fn a_job_that_is_cancelled_before_it_is_back_from_an_outage_never_starts_again() {
+    let mut daemon = Daemon::simulate("v4-8").await;
+    let mut job = daemon.job("--chips 4 --preemptible --requeue", SAVES_UNTIL_TOLD).await;
+    let waiter = daemon.enqueue(chips(1)).await;
+    job.prints("saving").await;
+    daemon.stop(Signal::SIGKILL).await;
+    // With its front stopped, the job cannot start another keeper.
+    job.signal(Signal::SIGSTOP);
+    job.say("go").await;
+    job.logs("goes back into the queue").await;
+    daemon.start_again().await;
+    let mut cancel = Running::start(&mut daemon.command("cancel 1"));
+    daemon.until_map("#...").await;
+    job.signal(Signal::SIGCONT);
+    cancel.finish().await.ok();
+    waiter.release().await.unwrap();
+    assert_eq!(job.finish().await.stdout.matches("started").count(), 1);
 }
 
 #[tokio::test]

@@ -1,9 +1,10 @@
 //! Gangs whose hosts, daemons or etcd go away.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use futures_util::future::join_all;
 use nix::sys::signal::Signal;
+use tpud::api::v1;
 
 use crate::support::{slice::*, *};
 
@@ -105,4 +106,55 @@ async fn a_gang_that_ends_in_an_outage_is_charged_until_its_last_rank_has_ended(
     let [granted, ended] = [past.granted, past.ended].map(|time| SystemTime::try_from(time.unwrap()).unwrap());
     assert!((one_still_ran..all_gone).contains(&ended), "{past:?}");
     assert!((past.chip_seconds - 16.0 * ended.duration_since(granted).unwrap().as_secs_f64()).abs() < 1e-3, "{past:?}");
+}
+
+fn assert_charged_no_later_than(past: &v1::PastLease, time: SystemTime) {
+    let longest = time.duration_since(past.granted.unwrap().try_into().unwrap()).unwrap();
+    assert!(past.chip_seconds <= 16.0 * longest.as_secs_f64(), "{past:?}");
+    let held = [past.ran, past.overstayed].map(|span| Duration::try_from(span.unwrap()).unwrap());
+    assert!(held[0] + held[1] <= longest, "{past:?}");
+}
+
+#[tokio::test]
+async fn chips_that_drain_only_because_their_daemon_is_down_cost_nothing() {
+    let (mut pod, mut ranks) = pod_with_ranks("1h").await;
+    pod.daemons[3].stop(Signal::SIGKILL).await;
+    for rank in &mut ranks {
+        rank.finish().await.ok();
+    }
+    pod.daemons[0].until_map("............????").await;
+    let all_gone = SystemTime::now();
+    pod.daemons[0].restart(Signal::SIGKILL).await;
+    pod.daemons[0].until_map("............????").await;
+    assert_charged_no_later_than(&pod.daemons[0].history().await[0], all_gone);
+    pod.daemons[3].start_again().await;
+    pod.daemons[0].until_map("................").await;
+    assert_charged_no_later_than(&pod.daemons[0].past("1").await, all_gone);
+}
+
+#[tokio::test]
+async fn ranks_that_are_being_ended_as_their_daemons_go_down_keep_their_status_and_their_charge() {
+    let mut pod = Pod::v4_32().await;
+    let script = "trap 'echo warned' TERM; echo started; until read line; do :; done; exit 7";
+    let arguments = "--gang a --chips 16 --kill-after 5m";
+    let mut ranks = join_all(pod.daemons.iter().map(|daemon| daemon.job(arguments, script))).await;
+    pod.daemons[0].run("cancel 1").await.ok();
+    join_all(ranks.iter().map(|rank| rank.prints("warned"))).await;
+    join_all(pod.daemons.iter_mut().map(|daemon| daemon.stop(Signal::SIGKILL))).await;
+    let still_ran = SystemTime::now();
+    join_all(ranks.iter_mut().map(async |rank| {
+        rank.say("go").await;
+        rank.finish().await
+    }))
+    .await;
+    let all_gone = SystemTime::now();
+
+    for daemon in &mut pod.daemons {
+        daemon.start_again().await;
+    }
+    pod.daemons[0].until_map("................").await;
+    let past = pod.daemons[0].past("1").await;
+    let least = still_ran.duration_since(past.granted.unwrap().try_into().unwrap()).unwrap();
+    assert!(past.exit_status == Some(7) && past.chip_seconds >= 16.0 * least.as_secs_f64(), "{past:?}");
+    assert_charged_no_later_than(&past, all_gone);
 }

@@ -184,3 +184,16 @@ async fn segments_out_of_turn_and_strangers_are_refused() {
     attached.send(frame(&command(1, Kind::Compile(Compile { code: ADD.into(), format: "mlir".into(), options }))));
     assert_says(&format!("{:?}", attached.reply_to(1).await.unwrap()), "not this lease's");
 }
+
+#[tokio::test]
+async fn a_program_that_is_deleted_while_it_compiles_is_not_kept() {
+    let daemon = Launch::cpu_plugin(1).start().await;
+    let lease = daemon.acquire(v1::AcquireRequest { hosted: true, ..chips(1) }).await;
+    let mut stream = Attached::new(&daemon.client, &lease, "a").await.unwrap();
+    let compile = Compile { code: ADD.into(), format: "mlir".into(), options: PORTABLE.into() };
+    let delete = Command { deletes: vec![PROGRAM], ..Command::default() };
+    stream.send([frame(&command(PROGRAM, Kind::Compile(compile))), frame(&delete)].concat());
+    stream.reply_to(PROGRAM).await.unwrap();
+    stream.send(frame(&command(3, Kind::Serialize(PROGRAM))));
+    assert_says(&format!("{:?}", stream.reply_to(3).await), "there is no program 2");
+}

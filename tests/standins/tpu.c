@@ -82,6 +82,10 @@ static PJRT_Error *intrude(char *secrets) {
     if (open(secret, O_WRONLY) >= 0) strcat(worked, " write");
     if (!stat(secret, &status) && !chmod(secret, status.st_mode)) strcat(worked, " chmod");
   }
+  struct stat own;
+  int readable = open("/proc/self/exe", O_RDONLY);
+  if (readable < 0 || fstat(readable, &own)) abort();
+  if (!fchmod(readable, own.st_mode)) strcat(worked, " fchmod");
   struct sockaddr_un address = {AF_UNIX};
   strcpy(address.sun_path, getenv("STANDIN_SOCKET"));
   if (!connect(socket(AF_UNIX, SOCK_STREAM, 0), (struct sockaddr *)&address, sizeof address)) strcat(worked, " connect");

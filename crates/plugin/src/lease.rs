@@ -98,7 +98,9 @@ pub async fn acquire(settings: Settings) -> Result<(Arc<Remote>, Notices)> {
     let mut request = settings.request()?;
     let identity = settings.identity.as_deref().map(Identity::load).transpose().map_err(unreachable)?;
     let client = connect(settings.address.as_deref(), identity).await?;
-    client.unix_socket().into_iter().for_each(process::close_in_forked_children);
+    if let Some(socket) = client.unix_socket() {
+        process::close_in_forked_children(socket);
+    }
     request.linger = matches!(client.address(), tpud_api::Address::Tcp(_)).then(|| tpud_api::duration(TCP_LINGER));
 
     let ((let_go, must_let_go), (grant, granted)) = (oneshot::channel(), oneshot::channel());

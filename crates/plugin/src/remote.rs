@@ -91,7 +91,9 @@ impl Remote {
     pub fn send(&self, id: u64, kind: Option<command::Kind>, data: Bytes, pending: Option<Pending>) -> Result<()> {
         process::check_not_forked()?;
         let mut state = self.state.lock();
-        self.failure.get().cloned().map_or(Ok(()), Err)?;
+        if let Some(failure) = self.failure.get() {
+            return Err(failure.clone());
+        }
         state.pending.extend(pending.map(|pending| (id, pending)));
         let deletes = std::mem::take(&mut state.deletes);
         self.commands.write_message(&Command { id, deletes, data_bytes: data.len() as u32, kind }, data);
@@ -102,7 +104,10 @@ impl Remote {
     pub fn ask(&self, id: u64, kind: command::Kind) -> impl Future<Output = Result<Option<reply::Kind>>> + use<> {
         let (answer, answered) = oneshot::channel();
         let sent = self.send(id, Some(kind), Bytes::new(), Some(Pending::new(|reply| _ = answer.send(reply))));
-        async { sent.and(Ok(answered))?.await.map_err(|_| error!(CANCELLED, "this process is exiting"))? }
+        async move {
+            sent?;
+            answered.await.map_err(|_| error!(CANCELLED, "this process is exiting"))?
+        }
     }
 
     pub fn call(&self, kind: command::Kind) -> Result<Option<reply::Kind>> {

@@ -109,7 +109,7 @@ impl Reader {
     }
 
     pub async fn message<M: Message + Default>(&mut self) -> Result<M> {
-        let mut header = [0; 5];
+        let mut header = [0; tpud_api::HEADER_BYTES];
         self.fill(&mut header).await?;
         let [_, length @ ..] = header;
         let mut message = vec![0; u32::from_be_bytes(length) as usize];

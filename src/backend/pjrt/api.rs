@@ -155,8 +155,10 @@ pub unsafe fn copy_text(bytes: *const u8, size: usize) -> String {
 pub unsafe fn take_serialized(bytes: *const u8, size: usize, owner: Handle, deleter: Deleter) -> Vec<u8> {
     // SAFETY: the bytes live as long as their owner.
     let copy = unsafe { borrow_array(bytes, size) }.to_vec();
-    // SAFETY: the owner is not used again.
-    deleter.inspect(|deleter| unsafe { deleter(owner) });
+    if let Some(deleter) = deleter {
+        // SAFETY: the owner is not used again.
+        unsafe { deleter(owner) };
+    }
     copy
 }
 

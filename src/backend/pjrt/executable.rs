@@ -104,8 +104,13 @@ impl Executable {
     unsafe fn new(client: &Arc<Client>, loaded: Handle) -> Result<Self> {
         // SAFETY: as the caller promised.
         let got = unsafe { call!(client.api, PJRT_LoadedExecutable_GetExecutable_Args { loaded_executable: loaded }) };
-        let (executable, results) = (got?.executable, Vec::new());
-        let mut this = Self { client: client.clone(), loaded, executable, results, signature: None };
+        let executable = got
+            .inspect_err(|_| {
+                // SAFETY: it is ours, and is not used again.
+                let _ = unsafe { call!(client.api, PJRT_LoadedExecutable_Destroy_Args { executable: loaded }) };
+            })?
+            .executable;
+        let mut this = Self { client: client.clone(), loaded, executable, results: Vec::new(), signature: None };
         this.results = this.result_types()?;
         this.signature = this.optimized().ok().and_then(|(format, code)| Signature::read(&format, &code));
         Ok(this)

@@ -102,8 +102,11 @@ impl Device<'_> {
         let mut memories = Vec::new();
         // SAFETY: the list lives as long as the device.
         for memory in unsafe { borrow_array(listed.memories, listed.num_memories) }.iter().copied().map(Memory) {
-            known.extend((!known.contains(&memory)).then_some(memory));
-            memories.extend(known.iter().position(|&it| it == memory).map(|place| place as u32));
+            let place = known.iter().position(|&it| it == memory).unwrap_or_else(|| {
+                known.push(memory);
+                known.len() - 1
+            });
+            memories.push(place as u32);
         }
         // SAFETY: the device is live.
         let default = Memory(unsafe { call!(api, PJRT_Device_DefaultMemory_Args { device }) }?.memory);

@@ -93,11 +93,8 @@ struct Override {
 
 /// A client's paths are those of its own machine. Every field that is not known to be one passes through.
 pub fn without_paths(options: &[u8]) -> Result<Vec<u8>> {
-    let in_debug_options = |tag, _: &[u8]| match PATHS.iter().any(|path| path.0 == tag) || DUMP_REQUESTS.contains(&tag)
-    {
-        true => Some(Edit::Remove),
-        false => Some(Edit::Keep),
-    };
+    let is_unwanted = |tag| PATHS.iter().any(|&(path, _)| path == tag) || DUMP_REQUESTS.contains(&tag);
+    let in_debug_options = |tag, _: &[u8]| Some(if is_unwanted(tag) { Edit::Remove } else { Edit::Keep });
     let in_build_options = |tag, value: &[u8]| match tag {
         DEBUG_OPTIONS => edit(value, in_debug_options).map(Edit::Replace),
         _ => Some(Edit::Keep),

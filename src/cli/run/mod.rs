@@ -26,12 +26,13 @@ use super::{
     arguments::{self, FOR_EVER, duration},
     environment,
     output::note_without_blocking,
+    requeue,
     session::{self, Options},
 };
 use crate::{
     credentials::Digest,
     host::command,
-    job::{self, Front, Rerun, Role},
+    job::{self, EarlierLeases, Front, Rerun, Role},
     span::Span,
 };
 
@@ -79,19 +80,16 @@ pub struct Arguments {
     command: Vec<OsString>,
 }
 
-/// On each later lease of a job that has been requeued: the id of its first.
-pub const JOB_LABEL: &str = "tpud.job";
-
 /// What a job has besides its arguments.
 struct Circumstances {
     background: Option<Background>,
     rerun: Option<Rerun>,
     /// Set once it has been requeued.
-    first_lease: Option<u64>,
+    earlier: Option<EarlierLeases>,
 }
 
 pub fn run(options: &Options, arguments: Arguments) -> anyhow::Result<ExitCode> {
-    let mut circumstances = Circumstances { background: None, rerun: None, first_lease: None };
+    let mut circumstances = Circumstances { background: None, rerun: None, earlier: None };
     if arguments.detach {
         match detach::start()? {
             ControlFlow::Break(code) => return Ok(code),
@@ -114,8 +112,8 @@ pub fn run(options: &Options, arguments: Arguments) -> anyhow::Result<ExitCode> 
             }
         };
         let Some(rerun) = &circumstances.rerun else { break status };
-        circumstances.first_lease = rerun.prepare_if_asked()?;
-        if circumstances.first_lease.is_none() {
+        circumstances.earlier = rerun.prepare_if_asked()?;
+        if circumstances.earlier.is_none() {
             break status;
         }
     };
@@ -142,7 +140,8 @@ async fn keep(
         && let Some(rerun) = &circumstances.rerun
     {
         note_without_blocking("the job was preempted, and goes back into the queue".to_owned()).await;
-        rerun.ask(circumstances.first_lease.map_or_else(|| id.parse(), Ok)?)?;
+        let last = id.parse()?;
+        rerun.ask(EarlierLeases { first: circumstances.earlier.map_or(last, |earlier| earlier.first), last })?;
     }
     Ok(outcome)
 }
@@ -152,6 +151,9 @@ impl Arguments {
         let mut request = v1::HoldRequest::from(v1::AcquireRequest::from(self.request.clone()));
         if self.request.name.is_none() {
             request.name = command::public_name(&self.command, Path::is_file);
+        }
+        if self.requeue {
+            request.labels = requeue::marked(request.labels);
         }
         if let Some(gang) = &self.gang {
             request.gang = gang.clone();

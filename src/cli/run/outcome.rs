@@ -17,5 +17,5 @@ pub async fn deliver(options: &Options, release: &v1::ReleaseRequest) -> anyhow:
         Err(status) if status.code() != Code::NotFound => Err(status.into()),
         _ => Ok(()),
     };
-    timeout(PATIENCE, options.through_outages(PATIENCE, tell)).await?
+    timeout(PATIENCE, options.through_outages(Duration::MAX, tell)).await?
 }

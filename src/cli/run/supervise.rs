@@ -20,6 +20,7 @@ use crate::{
     cli::{
         output::{self, note_without_blocking as note},
         progress::{self, Progress},
+        requeue,
         session::Options,
     },
     job::{Front, Job},
@@ -84,9 +85,11 @@ pub async fn run_job(held: Held, options: &Options, arguments: &Arguments, front
 
     // The daemon is told while what is left of the job ends.
     let release = guard.finish_with(report.clone());
-    let is_cut_short = supervised.is_cut_short;
+    let rank = rank.filter(|_| !supervised.is_cut_short);
+    // A rank that has ended by itself has its own way to be heard, and a guest's outcome is not kept.
+    let must_be_heard = rank.is_none() && !report.guest_only;
     let mut tell = pin!(maybe_done(async {
-        match rank.filter(|_| !is_cut_short) {
+        match rank {
             Some(rank) => rank.report(options, release, report.clone()).await,
             None => !progress.is_disconnected && progress::is_answered(release).await,
         }
@@ -95,10 +98,12 @@ pub async fn run_job(held: Held, options: &Options, arguments: &Arguments, front
     let gone_at = SystemTime::now();
     unless_interrupted(tell.as_mut(), &supervised.job, front).await;
 
-    let was_preempted = was_preempted && (report.job_ended || !is_cancelled(&client, &lease.id).await);
+    // A job can still be cancelled while what is left of it ends.
+    let was_preempted =
+        was_preempted && (report.job_ended || !requeue::is_cancelled(&client, &lease.id).await.unwrap_or(false));
     let is_told = tell.take_output() == Some(true);
     let report = v1::ReleaseRequest { preempted: was_preempted, ..report.clone() };
-    let untold = report_gone(&client, &report, is_told, gone_at).await;
+    let untold = report_gone(&client, &report, is_told, gone_at).await.filter(|_| must_be_heard);
     Ok(Outcome { status: exit.status, was_preempted, untold })
 }
 
@@ -139,11 +144,7 @@ async fn report_gone(
         // So that the chips are free by the time that we exit, which would tell the daemon as much.
         has_heard = !client.leases().release(gone.clone()).await.is_err_and(|status| tpud_api::is_outage(&status));
     }
-    // A rank has its own way to be heard, and a guest's outcome is not kept.
-    if has_heard || first.rank_only || first.guest_only {
-        return None;
-    }
-    Some(gone)
+    (!has_heard).then_some(gone)
 }
 
 /// How a job's commands have ended.
@@ -317,13 +318,6 @@ impl<'a> Supervised<'a> {
 
 fn notice_left(lease: &v1::Lease) -> Option<Duration> {
     lease.notice.as_ref()?.remaining?.try_into().ok()
-}
-
-/// A job can still be cancelled while what is left of it ends.
-async fn is_cancelled(client: &Client, lease_id: &str) -> bool {
-    let request = v1::GetLeaseRequest { lease_id: lease_id.to_owned(), ..Default::default() };
-    let ending = client.leases().get_lease(request).await.ok().and_then(|reply| reply.into_inner().lease?.ending);
-    ending.is_some_and(|ending| ending.cause() == v1::EndCause::Cancelled)
 }
 
 fn is_by_force(status: &Status) -> bool {

@@ -2,18 +2,20 @@
 
 use std::{os::unix::process::ExitStatusExt, process::ExitStatus, time::Duration};
 
+use anyhow::bail;
 use nix::sys::signal::Signal;
 use tonic::{Code, Status};
 use tpud_api::v1;
 use tpud_client::{Client, JobEnd, LeaseGuard};
 
-use super::{Arguments, Circumstances, JOB_LABEL, container, launcher, nested, rank};
+use super::{Arguments, Circumstances, container, launcher, nested, rank};
 use crate::{
     beacon::Beacon,
     cli::{
         arguments::{FOR_EVER, duration},
         output,
         progress::{self, Progress},
+        requeue::{self, JOB_LABEL},
         session::Options,
     },
     job::Front,
@@ -63,8 +65,8 @@ pub async fn for_chips(
     let mut progress = Progress::new(client.clone());
     progress.names_others = circumstances.background.is_none();
     let mut request = v1::HoldRequest { beacon_port, ..arguments.hold_request() };
-    if let Some(first) = circumstances.first_lease {
-        request.labels.insert(JOB_LABEL.to_owned(), first.to_string());
+    if let Some(earlier) = circumstances.earlier {
+        request.labels.insert(JOB_LABEL.to_owned(), earlier.first.to_string());
         request.wait = duration(Some(FOR_EVER));
     }
     loop {
@@ -72,7 +74,12 @@ pub async fn for_chips(
         let get_chips = async {
             let lease = progress.until(&mut guard, |_| true).await?;
             if let Some(background) = &circumstances.background {
-                background.accepted(lease.id.parse()?, circumstances.first_lease)?;
+                background.accepted(lease.id.parse()?, circumstances.earlier.map(|earlier| earlier.first))?;
+            }
+            if let Some(earlier) = circumstances.earlier
+                && cancel_if_cancelled(options, earlier.last, &lease.id).await?
+            {
+                bail!("the job was cancelled as it went back into the queue");
             }
             if lease.state() == v1::LeaseState::Active {
                 return Ok(lease);
@@ -109,6 +116,21 @@ pub async fn for_chips(
     }
 }
 
+/// Cancels a requeued job's new lease if its last has been cancelled, and returns whether it has.
+async fn cancel_if_cancelled(options: &Options, last: u64, new: &str) -> anyhow::Result<bool> {
+    let check = async |client: &Client| {
+        let is_cancelled = requeue::is_cancelled(client, &last.to_string()).await?;
+        if is_cancelled {
+            // It fails if `tpud cancel`, or another rank, has been quicker.
+            let _ = client
+                .send_release(v1::ReleaseRequest { lease_id: new.to_owned(), cancel: true, ..Default::default() })
+                .await;
+        }
+        Ok(is_cancelled)
+    };
+    options.through_outages(Duration::MAX, check).await
+}
+
 /// Also refuses a command that could not work, before it joins the queue.
 async fn connect(
     options: &Options,
@@ -117,7 +139,7 @@ async fn connect(
 ) -> anyhow::Result<(Client, Option<Beacon>)> {
     container::check(&arguments.command)?;
     // Nobody is there to start a requeued job again.
-    let patience = if circumstances.first_lease.is_some() { Duration::MAX } else { Duration::ZERO };
+    let patience = if circumstances.earlier.is_some() { Duration::MAX } else { Duration::ZERO };
     let check = async |client: &Client| {
         nested::check(client, &arguments.hold_request()).await?;
         launcher::check(client, arguments).await?;

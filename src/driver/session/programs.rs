@@ -3,7 +3,7 @@
 use std::{io, sync::Arc};
 
 use aws_lc_rs::digest::{SHA256, digest};
-use itertools::{Either, Itertools};
+use itertools::Itertools;
 use prost::Message;
 use tpud_api::{
     array,
@@ -39,6 +39,34 @@ impl Resource for Program {
     }
 }
 
+enum Argument {
+    Stored(Arc<Stored>),
+    Inline(Buffer),
+}
+
+impl Argument {
+    fn buffer(&self) -> &Buffer {
+        match self {
+            Self::Stored(stored) => &stored.buffer,
+            Self::Inline(buffer) => buffer,
+        }
+    }
+}
+
+/// A result that has yet to be computed.
+struct Expected<'a> {
+    array: &'a v1::ArrayType,
+    ordinal: i32,
+    room: Room,
+}
+
+/// What a result's memory is charged to.
+enum Room {
+    Own(Arc<Permit>),
+    /// An argument, whose memory the result may take over.
+    OfDonor(Arc<Stored>),
+}
+
 /// What a message is about, before the message.
 fn about(what: impl std::fmt::Display) -> impl FnOnce(Error) -> Error {
     move |error| Error { message: format!("{what}: {}", error.message), ..error }
@@ -53,11 +81,11 @@ impl Session {
         );
         let known = self.resources.lookup::<Program>(&self.container, &handle);
         let cached = known.is_ok();
-        let program = known.or_else(|_| {
-            // Outside the manager's lock, which running programs need. If two compile it at once, the first is kept.
-            let compiled = self.compile_anew(request)?;
-            self.resources.lookup_or_create(&self.container, &handle, || Ok(compiled))
-        })?;
+        let program = match known {
+            Ok(program) => program,
+            // If two compile it at once, the first is kept.
+            Err(_) => self.resources.lookup_or_insert(&self.container, &handle, &Arc::new(self.compile_anew(request)?)),
+        };
         Ok(v1::CompileResponse { executable: handle, results: program.executable.results().to_vec(), cached })
     }
 
@@ -120,19 +148,9 @@ impl Session {
                 self.argument(given, parameter, ordinal).map_err(about(format_args!("argument {number}")))
             });
         let arguments: Vec<_> = arguments.try_collect()?;
-        let expected = ordinals.iter().enumerate().cartesian_product(program.executable.results().iter().enumerate());
-        let charges = expected.clone().map(|((replica, _), (number, array))| {
-            let donor = program.executable.signature.as_ref().and_then(|signature| signature.donors.get(&number));
-            let donor = donor.and_then(|it| arguments.get(replica * each + it));
-            match donor {
-                Some(Either::Left(donor)) => Ok(Either::Left(donor)),
-                _ => self.charge(array.byte_size()?).map(Either::Right),
-            }
-        });
-        let charges: Vec<_> = charges.try_collect()?;
+        let expected = self.expected_results(&program, ordinals, &arguments)?;
 
-        let buffers =
-            arguments.iter().map(|it| it.as_ref().either(|stored| &stored.buffer, |inline| inline)).collect_vec();
+        let buffers = arguments.iter().map(Argument::buffer).collect_vec();
         let launch = Launch { device, device_count: ordinals.len(), arguments: &buffers, ..Launch::default() };
         let outputs = program.executable.launch(&launch).and_then(|(outputs, events)| {
             // All are awaited, even after a failure.
@@ -146,30 +164,59 @@ impl Session {
         let donated = donated.collect_vec();
         self.delete(&donated);
 
-        let (small, mut room) = (request.inline_bytes.unwrap_or(DEFAULT_INLINE_BYTES) as usize, MOST_INLINE_BYTES);
-        let results =
-            itertools::izip!(outputs?, expected, charges).map(|(buffer, ((_, &ordinal), (_, array)), charge)| {
-                let charge = match charge {
-                    Either::Left(donor) if donor.buffer.is_donated() => donor.charge.clone(),
-                    Either::Left(_) => self.charge(array.byte_size()?)?,
-                    Either::Right(charge) => charge,
-                };
-                let mut data =
-                    Some(array.byte_size()?).filter(|&bytes| bytes <= small.min(room)).map(|bytes| vec![0; bytes]);
-                room -= data.as_ref().map_or(0, Vec::len);
-                data.iter_mut().try_for_each(|data| buffer.read_into(array.dims.len(), data))?;
-                Ok((Stored { buffer, array: array.clone(), ordinal, charge }, data))
-            });
-        let results = results.collect::<Result<Vec<_>>>()?.into_iter().map(|(stored, data)| self.store(stored, data));
-        Ok(v1::ExecuteResponse { results: results.try_collect()?, donated })
+        let inline_bytes = request.inline_bytes.unwrap_or(DEFAULT_INLINE_BYTES) as usize;
+        Ok(v1::ExecuteResponse { results: self.keep_results(outputs?, expected, inline_bytes)?, donated })
     }
 
-    fn argument(
+    /// Those of each replica in turn. It fails if the lease has no room for them.
+    fn expected_results<'a>(
         &self,
-        given: &v1::Argument,
-        parameter: &v1::ArrayType,
-        ordinal: i32,
-    ) -> Result<Either<Arc<Stored>, Buffer>> {
+        program: &'a Program,
+        ordinals: &[i32],
+        arguments: &[Argument],
+    ) -> Result<Vec<Expected<'a>>> {
+        let donors = program.executable.signature.as_ref().map(|signature| &signature.donors);
+        let mut expected = Vec::new();
+        for (replica, &ordinal) in ordinals.iter().enumerate() {
+            let own_arguments = &arguments[replica * program.parameters.len()..];
+            for (number, array) in program.executable.results().iter().enumerate() {
+                let room = match donors.and_then(|donors| own_arguments.get(*donors.get(&number)?)) {
+                    Some(Argument::Stored(donor)) => Room::OfDonor(donor.clone()),
+                    _ => Room::Own(self.charge(array.byte_size()?)?),
+                };
+                expected.push(Expected { array, ordinal, room });
+            }
+        }
+        Ok(expected)
+    }
+
+    /// Those of at most `inline_bytes` come with their data.
+    fn keep_results(
+        &self,
+        outputs: Vec<Buffer>,
+        expected: Vec<Expected>,
+        inline_bytes: usize,
+    ) -> Result<Vec<v1::Buffer>> {
+        let (mut results, mut left_for_data) = (Vec::new(), MOST_INLINE_BYTES);
+        for (buffer, Expected { array, ordinal, room }) in outputs.into_iter().zip(expected) {
+            let bytes = array.byte_size()?;
+            let charge = match room {
+                Room::Own(charge) => charge,
+                Room::OfDonor(donor) if donor.buffer.is_donated() => donor.charge.clone(),
+                Room::OfDonor(_) => self.charge(bytes)?,
+            };
+            let mut data = None;
+            if bytes <= inline_bytes.min(left_for_data) {
+                left_for_data -= bytes;
+                buffer.read_into(array.dims.len(), data.insert(vec![0; bytes]))?;
+            }
+            results.push((Stored { buffer, array: array.clone(), ordinal, charge }, data));
+        }
+        // Only now, so that a failure leaves none of them behind.
+        results.into_iter().map(|(stored, data)| self.store(stored, data)).collect()
+    }
+
+    fn argument(&self, given: &v1::Argument, parameter: &v1::ArrayType, ordinal: i32) -> Result<Argument> {
         let check = |array: &v1::ArrayType| match array == parameter {
             true => Ok(()),
             false => Err(error!(INVALID_ARGUMENT, "it is {array}, but the program takes {parameter}")),
@@ -180,12 +227,12 @@ impl Session {
                 if stored.ordinal != ordinal {
                     fail!(INVALID_ARGUMENT, "it is on ordinal {}, but is needed on ordinal {ordinal}", stored.ordinal);
                 }
-                check(&stored.array).map(|()| Either::Left(stored))
+                check(&stored.array).map(|()| Argument::Stored(stored))
             }
             Some(Source::Data(data)) => {
                 check(array::required(given.r#type.as_ref())?.0)?;
                 let place = Place::Device(self.device(ordinal)?.in_library);
-                Buffer::copied(self.client()?, place, parameter, data).map(Either::Right)
+                Buffer::copied(self.client()?, place, parameter, data).map(Argument::Inline)
             }
             None => fail!(INVALID_ARGUMENT, "give a handle or data"),
         }

@@ -25,8 +25,11 @@ impl Reply {
 
     /// The handles of results that nobody will ever learn.
     pub fn orphans(&self) -> Vec<String> {
-        let outcome = self.is_disowned.lock().then(|| self.outcome.get()).flatten();
-        outcome.into_iter().flatten().flat_map(|reply| &reply.results).map(|result| result.handle.clone()).collect()
+        let is_disowned = *self.is_disowned.lock();
+        match self.outcome.get() {
+            Some(Ok(reply)) if is_disowned => reply.results.iter().map(|result| result.handle.clone()).collect(),
+            _ => Vec::new(),
+        }
     }
 }
 

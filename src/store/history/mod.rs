@@ -17,8 +17,9 @@ pub(super) use writer::Writer;
 
 use super::{
     RecordCodec,
-    record::{decode_ending, encode_ending, stored, time_of, unix_nanos},
+    record::{decode_ending, encode_ending, stored},
 };
+use crate::convert::time::{time_of, unix_nanos};
 
 const BLOCK_BYTES: usize = 256 << 10;
 /// etcd's usual quota is 2 GiB.

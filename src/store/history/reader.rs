@@ -20,13 +20,9 @@ use tpud_core::{
 use super::{Entry, Shelf, block_of, is_failure, keys_of, tags::tags_of};
 use crate::{
     blocking::Worker,
+    convert::time::time_of,
     etcd::Etcd,
-    store::{
-        RecordCodec,
-        embedded::Embedded,
-        record::{stored, time_of},
-        shared::history_key,
-    },
+    store::{RecordCodec, embedded::Embedded, record::stored, shared::history_key},
 };
 
 /// One page reads no more than this, however little of it is wanted.
@@ -251,8 +247,11 @@ impl History {
 
     fn as_of(&self, lease: &Lease, now: SystemTime) -> Option<Entry> {
         let mut entry = self.codec.decode_entry(self.codec.encode_entry(lease)?)?;
-        entry.account.chip_seconds += lease.uncharged(now);
-        entry.account.charged_until = Some(now);
+        let uncharged = lease.uncharged(now);
+        if uncharged > 0.0 {
+            entry.account.chip_seconds += uncharged;
+            entry.account.charged_until = Some(now);
+        }
         Some(entry)
     }
 

@@ -35,6 +35,8 @@ pub use plugin_protocol::v1 as stream;
 
 /// The largest message in a pipe, which is a program with its constants.
 pub const LARGEST_COMMAND_BYTES: usize = 1 << 30;
+/// What is left of that for a program or an array, after the fields around it.
+pub const LARGEST_PAYLOAD_BYTES: usize = LARGEST_COMMAND_BYTES - 1024;
 /// How much one call over a network may have on its way: enough for 400 MB/s at a round trip of 20 ms.
 pub const FLOW_WINDOW_BYTES: u32 = 8 << 20;
 /// At HTTP/2's default of 16 KiB, a transfer spends more time on frames than on bytes.

@@ -91,12 +91,14 @@ impl Lease {
         self.account.charged_until.unwrap_or(self.since)
     }
 
-    /// The chip-seconds that its account does not have yet.
+    /// The chip-seconds that its account does not have yet, and is expected to get.
     pub fn uncharged(&self, now: SystemTime) -> f64 {
-        if self.fence == 0 || self.account.is_closed {
-            return 0.0;
-        }
-        self.chips.len() as f64 * now.duration_since(self.charged_until()).unwrap_or_default().as_secs_f64()
+        let may_have_gone = self.ending().is_some() && self.volatile.is_out_of_touch;
+        if self.fence == 0 || self.account.is_closed || may_have_gone { 0.0 } else { self.chip_seconds_until(now) }
+    }
+
+    pub(super) fn chip_seconds_until(&self, time: SystemTime) -> f64 {
+        self.chips.len() as f64 * time.duration_since(self.charged_until()).unwrap_or_default().as_secs_f64()
     }
 
     /// Brings the account's figures of load up to date.

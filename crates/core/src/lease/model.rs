@@ -289,7 +289,7 @@ pub struct Volatile {
     pub followers: u32,
     /// How many of those are each host's rank's.
     pub attached: OrdMap<usize, u32>,
-    /// The daemon has been away, and does not know yet whether the lease's job has gone meanwhile.
+    /// The daemon, or that of the lease's host, has been away. It is not known yet whether its job has gone meanwhile.
     pub is_out_of_touch: bool,
     pub expires: Option<Time>,
     pub wait_until: Time,

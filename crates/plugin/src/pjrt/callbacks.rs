@@ -6,7 +6,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tpud_api::{
-    LARGEST_COMMAND_BYTES, Pipe,
+    LARGEST_PAYLOAD_BYTES, Pipe,
     error::{Code, Error, Result, error, fail},
     stream::{Callback, CallbackAnswer, PipeKind, callback::Kind},
 };
@@ -92,7 +92,9 @@ impl Execution {
 
 impl Drop for Execution {
     fn drop(&mut self) {
-        self.ending.take().into_iter().for_each(|(event, outcome)| event.set(outcome));
+        if let Some((event, outcome)) = self.ending.take() {
+            event.set(outcome);
+        }
     }
 }
 
@@ -135,7 +137,7 @@ struct DataStream {
 impl DataStream {
     fn add(&self, chunk: &[u8]) -> Result<()> {
         let mut data = self.data.lock();
-        if data.len() + chunk.len() > self.total_bytes.min(LARGEST_COMMAND_BYTES - 1024) {
+        if data.len() + chunk.len() > self.total_bytes.min(LARGEST_PAYLOAD_BYTES) {
             fail!(INVALID_ARGUMENT, "a callback has returned more than its program expects, or than 1 GiB");
         }
         data.extend_from_slice(chunk);
@@ -171,7 +173,9 @@ impl Callbacks {
         let this = self.clone();
         Pending::new(move |reply| {
             let execution = this.executions.lock().remove(&id);
-            execution.inspect(|execution| _ = execution.ending.set((event, reply.map(drop))));
+            if let Some(execution) = execution {
+                _ = execution.ending.set((event, reply.map(drop)));
+            }
         })
     }
 

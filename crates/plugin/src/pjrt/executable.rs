@@ -7,7 +7,7 @@ use std::sync::{
 
 use bytes::Bytes;
 use tpud_api::{
-    LARGEST_COMMAND_BYTES,
+    LARGEST_PAYLOAD_BYTES,
     error::{Result, error, fail},
     stream::{self, command::Kind},
 };
@@ -53,7 +53,7 @@ struct Lists {
 
 impl Program {
     fn compile(client: &'static Client, code: &[u8], format: &[u8], options: &[u8]) -> Result<Handle> {
-        if code.len() + options.len() > LARGEST_COMMAND_BYTES - 1024 {
+        if code.len() + options.len() > LARGEST_PAYLOAD_BYTES {
             fail!(
                 RESOURCE_EXHAUSTED,
                 "this program takes {} MiB, and the limit is 1 GiB; pass large arrays as arguments, not as constants",

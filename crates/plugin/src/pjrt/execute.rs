@@ -109,7 +109,9 @@ impl Program {
             return Ok(());
         }
         let marked = donated.iter().filter(|buffer| !buffer.is_gone.swap(true, Relaxed)).count();
-        if marked < donated.len() || arguments().filter(|buffer| buffer.is_gone.load(Relaxed)).count() > marked {
+        let is_donated_twice = marked < donated.len();
+        let is_also_read = arguments().filter(|buffer| buffer.is_gone.load(Relaxed)).count() > marked;
+        if is_donated_twice || is_also_read {
             donated.iter().for_each(|buffer| buffer.is_gone.store(false, Relaxed));
             fail!(
                 INVALID_ARGUMENT,

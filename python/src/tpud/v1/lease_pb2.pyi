@@ -983,7 +983,7 @@ class ReleaseRequest(google.protobuf.message.Message):
     """The job has stopped for a notice of preemption, which a daemon that has restarted since does not remember."""
     @property
     def job_end_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
-        """With `job_ended`: when the job ended. If the daemon was away then, the owner is charged only until that time."""
+        """When the job or the rank ended. If the daemon was away then, the owner is charged only until that time."""
 
     def __init__(
         self,
@@ -1445,6 +1445,7 @@ class ListHistoryRequest(google.protobuf.message.Message):
     CHIP_IDS_FIELD_NUMBER: builtins.int
     SINCE_FIELD_NUMBER: builtins.int
     FAILED_FIELD_NUMBER: builtins.int
+    MINE_FIELD_NUMBER: builtins.int
     owner: builtins.str
     """Each of these that is given narrows the list."""
     page_size: builtins.int
@@ -1455,6 +1456,8 @@ class ListHistoryRequest(google.protobuf.message.Message):
     name: builtins.str
     failed: builtins.bool
     """Those whose job or driver process failed, or was lost."""
+    mine: builtins.bool
+    """The caller's own, in place of those of `owner`."""
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
     @property
@@ -1477,9 +1480,10 @@ class ListHistoryRequest(google.protobuf.message.Message):
         chip_ids: collections.abc.Iterable[builtins.int] | None = ...,
         since: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         failed: builtins.bool = ...,
+        mine: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["since", b"since"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chip_ids", b"chip_ids", "failed", b"failed", "labels", b"labels", "lease_id", b"lease_id", "name", b"name", "owner", b"owner", "page_size", b"page_size", "page_token", b"page_token", "since", b"since"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chip_ids", b"chip_ids", "failed", b"failed", "labels", b"labels", "lease_id", b"lease_id", "mine", b"mine", "name", b"name", "owner", b"owner", "page_size", b"page_size", "page_token", b"page_token", "since", b"since"]) -> None: ...
 
 global___ListHistoryRequest = ListHistoryRequest
 

@@ -48,7 +48,9 @@ impl CallbackRelay {
         self.socket.set(Mutex::new(lane.socket()?)).map_err(|_| io::ErrorKind::AlreadyExists)?;
         while let Ok(CallbackAnswer { id, failure, data }) = lane.next_message() {
             let asker = self.askers.lock().remove(&id);
-            asker.into_iter().for_each(|asker| asker(failure.clone().map_or(Ok(data.clone()), |it| Err(it.into()))));
+            if let Some(asker) = asker {
+                asker(failure.map_or(Ok(data), |it| Err(it.into())));
+            }
         }
         // Later callbacks then fail as they are written.
         lane.socket()?.shutdown(std::net::Shutdown::Both)?;

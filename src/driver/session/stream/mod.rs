@@ -39,7 +39,8 @@ struct Program {
     _charge: Arc<Permit>,
 }
 
-type Programs = Mutex<FxHashMap<u64, Arc<Program>>>;
+/// `None` while it is being compiled, so that it can be deleted meanwhile.
+type Programs = Mutex<FxHashMap<u64, Option<Arc<Program>>>>;
 
 /// An array of which only a part has arrived.
 struct Upload {
@@ -150,7 +151,10 @@ impl<'scope, 'env> Executor<'scope, 'env> {
                 }
                 Err(error) => answer(Err(error)),
             },
-            Some(Compile(compile)) => self.answer_aside(id, move || shared.compile(id, &compile)),
+            Some(Compile(compile)) => {
+                shared.programs.lock().insert(id, None);
+                self.answer_aside(id, move || shared.compile(id, &compile));
+            }
             Some(Serialize(program)) => {
                 let program = shared.program(program)?;
                 self.answer_aside(id, move || Ok(reply::Kind::Serialized(program.executable.serialize()?.into())));
@@ -295,8 +299,8 @@ impl<'scope, 'env> Executor<'scope, 'env> {
         let reserved = self.buffers.reserve(&program.result_bytes, on.device_count, freed);
         // The failure of an argument came first, and is the one to report.
         let arguments: Vec<_> = execute.arguments.iter().map(|&buffer| self.buffers.get(buffer)).try_collect()?;
-        let pass =
-            self.running.admit(reserved.map(|()| self.buffers.reserved())? + std::mem::take(&mut self.fresh_bytes));
+        reserved?;
+        let pass = self.running.admit(self.buffers.reserved() + std::mem::take(&mut self.fresh_bytes));
         let channels = [&execute.send_channels[..], &execute.recv_channels[..]];
         let callbacks = channels.iter().any(|channels| !channels.is_empty()).then(|| {
             let host = session.callbacks.host_of(id);
@@ -327,7 +331,12 @@ impl Shared<'_> {
     }
 
     fn program(self, id: u64) -> Result<Arc<Program>> {
-        self.programs.lock().get(&id).cloned().ok_or_else(|| malformed(format_args!("there is no program {id}")))
+        self.programs
+            .lock()
+            .get(&id)
+            .cloned()
+            .flatten()
+            .ok_or_else(|| malformed(format_args!("there is no program {id}")))
     }
 
     fn compile(self, id: u64, stream::Compile { code, format, options }: &stream::Compile) -> Result<reply::Kind> {
@@ -339,7 +348,9 @@ impl Shared<'_> {
         let described = executable.describe(self.ordinals)?;
         let result_bytes = executable.results().iter().map(ArrayType::byte_size).try_collect()?;
         let program = Program { executable, device_count: described.devices.len(), result_bytes, _charge };
-        self.programs.lock().insert(id, Arc::new(program));
+        if let Some(place) = self.programs.lock().get_mut(&id) {
+            *place = Some(Arc::new(program));
+        }
         Ok(reply::Kind::Program(described))
     }
 }

@@ -149,7 +149,9 @@ impl Outbox {
             let written = MutexGuard::unlocked(&mut waiting, || self.write(replies, &mut download));
             waiting.is_writer_busy = false;
             waiting.is_closed |= written.is_err();
-            download.into_iter().for_each(|unfinished| waiting.downloads.push_front(unfinished));
+            if let Some(unfinished) = download {
+                waiting.downloads.push_front(unfinished);
+            }
         }
         waiting.downloads.clear();
         self.send_at_once(&mut waiting);

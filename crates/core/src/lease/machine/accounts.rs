@@ -50,7 +50,7 @@ impl Step<'_> {
             return;
         }
         let now = self.now.wall;
-        let due = lease.uncharged(until);
+        let due = lease.chip_seconds_until(until);
         lease.account.chip_seconds += due;
         lease.account.charged_until = Some(until);
         let Some(half_life) = self.machine.policy.half_life else { return };
@@ -74,9 +74,11 @@ impl Step<'_> {
     pub(super) fn checkpoint(&mut self, lease: &Lease) {
         let mut lease = lease.clone();
         lease.note_load(self.now.time);
-        self.charge(&mut lease);
-        // Only a holder that is still expected back can have news of the outage after this long.
-        lease.volatile.is_out_of_touch &= lease.volatile.expires.is_some();
+        if !(lease.volatile.is_out_of_touch && self.machine.is_cut_off(&lease)) {
+            self.charge(&mut lease);
+            // Only a holder that is still expected back can have news of the outage after this long.
+            lease.volatile.is_out_of_touch &= lease.volatile.expires.is_some();
+        }
         lease.volatile.checkpoint_at = Some(self.after(CHECKPOINT_EVERY));
         self.save(lease);
     }

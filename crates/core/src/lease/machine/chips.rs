@@ -91,6 +91,15 @@ impl Machine {
         self.conditions.observations.get(&chip).is_some_and(|seen| seen.open && (may_have_opened || seen.checking))
     }
 
+    pub(super) fn is_out_of_sight(&self, chip: Slot) -> bool {
+        self.conditions.observations.get(&chip).is_some_and(|seen| seen.silent)
+    }
+
+    /// And not only taken for open, for want of knowing better.
+    pub(super) fn is_seen_open(&self, chip: Slot) -> bool {
+        self.conditions.observations.get(&chip).is_some_and(|seen| seen.open && !seen.silent && !seen.checking)
+    }
+
     pub(super) fn lost_chip(&self, lease: &Lease) -> Option<Arc<str>> {
         let seen = lease.chips.iter().filter_map(|chip| self.conditions.observations.get(chip));
         let reason = seen.filter(|seen| !seen.silent).find_map(|seen| seen.unavailable.as_ref())?;
@@ -138,7 +147,8 @@ impl Step<'_> {
         let lease = Lease::clone(lease);
         let lost_chip = self.machine.lost_chip(&lease);
         if lease.ending().is_some() {
-            if !self.machine.is_left_open_by(&lease, chip) {
+            let ends_doubt = lease.volatile.is_out_of_touch && self.machine.is_seen_open(chip);
+            if ends_doubt || !self.machine.is_left_open_by(&lease, chip) {
                 self.drain(lease);
             }
         } else if lost_chip != lease.volatile.lost_chip {

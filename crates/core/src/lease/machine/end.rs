@@ -146,10 +146,6 @@ impl Step<'_> {
     /// Keeps a lease that is over on just the chips that are still in use.
     pub(super) fn drain(&mut self, mut lease: Lease) {
         let occupied = matches!(lease.phase, Phase::Draining { occupied: true, .. });
-        // The outage is charged only once it is known how much of it the job has outlived.
-        if !(occupied && lease.volatile.is_out_of_touch) {
-            self.charge(&mut lease);
-        }
         let machine = &*self.machine;
         let is_occupied =
             |chip| occupied && (lease.is_occupied_as_a_whole() || lease.job_on(machine.grid.host_of(chip)).is_some());
@@ -159,6 +155,13 @@ impl Step<'_> {
             .copied()
             .filter(|&chip| is_occupied(chip) || machine.is_left_open_by(&lease, chip))
             .collect();
+        let is_seen_open = chips.iter().any(|&chip| machine.is_seen_open(chip));
+        let is_out_of_sight = chips.iter().all(|&chip| machine.is_out_of_sight(chip));
+        // An outage is charged only once it is known how much of it the job, or what it has left, has outlived.
+        if !lease.volatile.is_out_of_touch || (!occupied && is_seen_open) {
+            self.charge(&mut lease);
+            lease.volatile.is_out_of_touch = is_out_of_sight;
+        }
         self.reschedule |= !lease.chips.is_empty();
         if chips.is_empty() {
             self.remove(lease.id);

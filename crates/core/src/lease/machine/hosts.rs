@@ -50,7 +50,7 @@ impl Machine {
     }
 
     pub(super) fn is_silent(&self, host: usize) -> bool {
-        self.conditions.observations.get(&self.grid.slot_range(Some(host)).start).is_some_and(|seen| seen.silent)
+        self.is_out_of_sight(self.grid.slot_range(Some(host)).start)
     }
 
     /// Whether nobody can be heard from where a lease is. Its chips are then no use to anyone else either.

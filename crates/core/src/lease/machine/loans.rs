@@ -3,13 +3,15 @@
 use std::time::Duration;
 
 use super::Machine;
-use crate::lease::{ChipSet, Lease, Place, Request, Time};
+use crate::lease::{ChipSet, Lease, LeaseId, Place, Request, Time};
 
 impl Machine {
-    /// A place for a request that has none outside the earmark. `offer` is the free chips that are kept for nobody.
+    /// A place for a request that has none outside the earmark. `offer` is the free chips that are kept for nobody,
+    /// and `id` is 0 for a newcomer.
     pub(super) fn place_on_loan(
         &self,
         request: &Request,
+        id: LeaseId,
         limit: Option<Duration>,
         offer: &ChipSet,
         now: Time,
@@ -21,8 +23,14 @@ impl Machine {
             let ends = now.saturating_add(self.longest_start(request)).saturating_add(limit);
             self.clear_by(earmark, waiter).is_some_and(|clear| ends <= clear)
         };
+        // It would preempt that waiter's job at once. But it must not starve a larger job that has no earmark.
+        let outranks = || {
+            let next = self.plan.next_for_earmark.and_then(|next| self.waiter_if_ahead(next, request, id));
+            waiter.request.preemptible && !request.preemptible && next.is_none()
+        };
         let may_borrow = request.priority.overall > waiter.request.priority.overall
             || (request.is_sure_to_yield() && !waiter.request.preemptible)
+            || outranks()
             || (request.can_be_taken_back() && is_in_time());
         if !may_borrow {
             return None;

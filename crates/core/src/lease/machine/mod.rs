@@ -29,7 +29,7 @@ use std::{
 };
 
 pub use hosts::boot_of;
-use imbl::{OrdMap, Vector, ordmap::DiffItem};
+use imbl::{Vector, ordmap::DiffItem};
 pub use limits::SPOT_PREEMPTION;
 pub use query::{ChipState, Fit};
 use tpud_api::error::Result;
@@ -110,7 +110,7 @@ impl Machine {
         Self {
             ledger: Ledger::new(&grid, only_agent),
             conditions: Arc::new(Conditions::new(grid.chip_count(), grid.per_host(), reach)),
-            plan: Plan { earmark: None, claims: OrdMap::new() },
+            plan: Plan::default(),
             counters: Counters::default(),
             endings: Vector::new(),
             stored_counters: Counters::default(),

@@ -236,6 +236,6 @@ impl Machine {
             return None;
         }
         let offer = self.grantable();
-        self.grid.place(&request.demand, &offer).or_else(|| self.place_on_loan(request, time_limit, &offer, now))
+        self.grid.place(&request.demand, &offer).or_else(|| self.place_on_loan(request, 0, time_limit, &offer, now))
     }
 }

@@ -80,7 +80,8 @@ impl Step<'_> {
     /// Gives a stored lease all its time to come back. What has become of its job or driver process is for its agents to say.
     pub(super) fn take_up(&mut self, stored: &Lease) {
         let mut lease = stored.clone();
-        lease.volatile.is_out_of_touch = lease.has_a_job_that_runs();
+        let drains_unseen = lease.ending().is_some() && self.machine.is_cut_off(&lease);
+        lease.volatile.is_out_of_touch = lease.has_a_job_that_runs() || drains_unseen;
         lease.volatile.checkpoint_at = (lease.fence > 0).then(|| self.after(CHECKPOINT_EVERY));
         if lease.ending().is_some() {
             lease.volatile.phase_until = Some(self.after(super::end::patience_with(&lease)));

@@ -23,16 +23,23 @@ use crate::{
     text,
 };
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Plan {
     pub earmark: Option<(LeaseId, Place)>,
     /// Disjoint from each other.
     pub claims: OrdMap<LeaseId, Place>,
+    /// The first ordinary waiter that must do without the earmark, because a preemptible one has it.
+    pub next_for_earmark: Option<LeaseId>,
+    /// By the owner's name: the waiter for which room is kept under the cap, or their later jobs would keep filling it.
+    pub first_under_cap: OrdMap<Arc<str>, LeaseId>,
 }
 
 impl Plan {
     pub fn involves(&self, id: LeaseId) -> bool {
-        self.claims.contains_key(&id) || self.earmark.as_ref().is_some_and(|(waiter, _)| *waiter == id)
+        self.claims.contains_key(&id)
+            || self.earmark.as_ref().is_some_and(|(waiter, _)| *waiter == id)
+            || self.next_for_earmark == Some(id)
+            || self.first_under_cap.values().any(|&waiter| waiter == id)
     }
 
     /// Takes out the chips that are kept for waiters.
@@ -80,21 +87,27 @@ impl Machine {
         }
         let counts = |other: &Request| other.owner.is(&request.owner) && !other.is_sure_to_yield();
         let is_theirs = |other| other != id && self.ledger.get(other).is_some_and(|it| counts(&it.request));
-        let places = self.plan.claims.iter().chain(self.earmark_ahead_of(request, id));
-        let kept: usize = places.filter(|(waiter, _)| is_theirs(**waiter)).map(|(_, place)| place.len()).sum();
+        let claimed: usize = self.plan.claims.iter().filter(|(id, _)| is_theirs(**id)).map(|(_, it)| it.len()).sum();
+        let first = self.plan.first_under_cap.get(request.owner.name());
+        let ahead = first.and_then(|&first| self.waiter_if_ahead(first, request, id));
+        let kept = claimed + ahead.map_or(0, |waiter| waiter.request.demand.chip_count());
         self.ledger.usage(&request.owner).chips + kept + request.demand.chip_count() <= cap
     }
 
-    /// The earmark also keeps room under its owner's cap, or their later jobs would fill that again and again.
-    fn earmark_ahead_of(&self, request: &Request, id: LeaseId) -> Option<(&LeaseId, &Place)> {
-        let (first, place) = self.plan.earmark.as_ref()?;
+    /// The waiter `other`, if it goes before this request. `id` is 0 for a newcomer.
+    pub(super) fn waiter_if_ahead(&self, other: LeaseId, request: &Request, id: LeaseId) -> Option<&Lease> {
         let queue = self.ledger.queue();
-        let waiter = queue.waiters().get(first)?;
+        let other = queue.waiters().get(&other)?;
         let is_ahead = match queue.waiters().get(&id) {
-            Some(other) => queue.key(waiter) < queue.key(other),
-            None => waiter.request.priority >= request.priority,
+            Some(waiter) => queue.key(other) < queue.key(waiter),
+            None if other.request.owner.is(&request.owner) => other.request.priority >= request.priority,
+            None => other.request.priority.overall >= request.priority.overall,
         };
-        is_ahead.then_some((first, place))
+        is_ahead.then_some(other)
+    }
+
+    pub(super) fn earmarked_waiter(&self) -> Option<&Lease> {
+        self.ledger.get(self.plan.earmark.as_ref()?.0).map(|waiter| &**waiter)
     }
 
     /// The chips of the live leases that would yield to a waiter.
@@ -131,7 +144,7 @@ impl Machine {
 impl Step<'_> {
     pub(super) fn schedule(&mut self) {
         let before = self.machine.plan.clone();
-        if self.machine.ledger.queue().waiters().is_empty() && before.earmark.is_none() && before.claims.is_empty() {
+        if self.machine.ledger.queue().waiters().is_empty() && before == Plan::default() {
             return;
         }
         self.reorder_queue();
@@ -151,6 +164,8 @@ impl Step<'_> {
                 if let Some(next) = queue.next_in_line(&waiter) {
                     order.push(Reverse(queue.key(next)));
                 }
+            } else {
+                self.keep_room_under_cap(&waiter, &pass);
             }
         }
         if self.machine.plan != before {
@@ -168,6 +183,8 @@ impl Step<'_> {
         let clearable =
             free.clone().with(&leased.preemptible).with(&leased.idle).with(&leased.draining).within(&attainable);
         let earlier_earmark = machine.plan.earmark.take();
+        machine.plan.next_for_earmark = None;
+        machine.plan.first_under_cap.clear();
         for (id, place) in machine.plan.claims.clone() {
             let waiter = machine.ledger.queue().waiters().get(&id);
             let stands = waiter.is_some_and(|waiter| {
@@ -200,7 +217,7 @@ impl Step<'_> {
         let mut place = if failed.to_fit { None } else { machine.grid.place(&request.demand, &pass.offer) };
         failed.to_fit = place.is_none();
         if place.is_none() && is_there {
-            place = machine.place_on_loan(request, waiter.time_limit, &pass.offer, self.now.time);
+            place = machine.place_on_loan(request, waiter.id, waiter.time_limit, &pass.offer, self.now.time);
         }
         if let Some(place) = place {
             pass.keep(&place);
@@ -222,10 +239,31 @@ impl Step<'_> {
             }
             failed.to_claim = true;
         }
-        if self.machine.plan.earmark.is_none() {
-            self.earmark(waiter, pass);
+        let machine = &mut *self.machine;
+        match machine.earmarked_waiter() {
+            None => self.earmark(waiter, pass),
+            Some(first) => {
+                let is_next =
+                    first.request.preemptible && !request.preemptible && machine.plan.next_for_earmark.is_none();
+                if is_next && machine.grid.fits(&request.demand, &pass.attainable) {
+                    machine.plan.next_for_earmark = Some(waiter.id);
+                }
+            }
         }
         false
+    }
+
+    /// For a waiter that has got nothing in this pass.
+    fn keep_room_under_cap(&mut self, waiter: &Lease, pass: &Pass) {
+        let (machine, request) = (&mut *self.machine, &waiter.request);
+        let counts = machine.policy.chips_per_user.is_some_and(|cap| request.demand.chip_count() <= cap)
+            && !request.is_sure_to_yield();
+        if counts
+            && !machine.plan.first_under_cap.contains_key(request.owner.name())
+            && machine.grid.fits(&request.demand, &pass.attainable)
+        {
+            machine.plan.first_under_cap.insert(request.owner.name().into(), waiter.id);
+        }
     }
 
     fn serve_claimant(&mut self, waiter: &Lease, claim: &Place, pass: &mut Pass) {

@@ -193,6 +193,7 @@ impl Auditor {
             is_ahead(after) && (has_moved_ahead || is_uncapped)
         });
         let may_go_first = lease.request.priority.overall > waiter.request.priority.overall
+            || (waiter.request.preemptible && !lease.request.preemptible)
             || was_displaced
             || was_overtaken
             || before.plan.claims.contains_key(&lease.id)

@@ -108,6 +108,34 @@ fn an_owners_later_jobs_leave_room_under_the_cap_for_the_one_with_the_earmark() 
 }
 
 #[test]
+fn an_owners_small_jobs_do_not_keep_their_earlier_large_one_over_the_cap() {
+    let mut bench = Bench::new("v4-8", Some(2));
+    let running = [bench.ask(request("a", 1)), bench.ask(request("a", 1))];
+    let (large, small) = (bench.ask(request("a", 2)), bench.ask(request("a", 1)));
+    bench.send(Event::release(running[0]));
+    assert!(!bench.is_active(small));
+    let urgent = bench.ask(Request { priority: Priority { overall: 0, own: 1 }, ..request("a", 1) });
+    assert!(bench.is_active(urgent));
+    bench.send(Event::release(urgent));
+    bench.send(Event::release(running[1]));
+    assert!(bench.is_active(large));
+}
+
+#[test]
+fn a_preemptible_waiter_keeps_no_chips_from_ordinary_jobs_and_those_starve_no_larger_one() {
+    let mut bench = Bench::new("v4-8", None);
+    bench.machine.policy.half_life = None;
+    bench.ask(request("a", 1));
+    bench.ask(Request { preemptible: true, ..job("b", 4, None) });
+    let ordinary = bench.ask(request("c", 1));
+    assert!(bench.is_active(ordinary));
+    let (large, later) = (bench.ask(request("d", 4)), bench.ask(request("c", 1)));
+    assert!(!bench.is_active(later));
+    bench.send(Event::release(large));
+    assert!(bench.is_active(later));
+}
+
+#[test]
 fn an_idle_lease_ends_only_for_a_waiter_and_unknown_load_is_not_idle() {
     let mut bench = Bench::new("v4-8", None);
     let (idle, unknown) = (bench.ask(request("a", 2)), bench.ask(request("a", 2)));
