@@ -13,6 +13,8 @@ use tonic::Status;
 use tpud_api::v1;
 use tpud_client::Client;
 
+use crate::job::EarlierLeases;
+
 /// On each lease of such a job.
 const MARK: (&str, &str) = ("tpud.requeue", "true");
 /// On each of its later leases: the id of its first.
@@ -63,7 +65,17 @@ pub async fn lately_preempted(client: &Client, among: v1::ListHistoryRequest) ->
     Ok(last_of_each.filter(|lease| has_ended_as(lease, v1::EndCause::Preempted)).collect())
 }
 
-pub async fn is_cancelled(client: &Client, lease_id: &str) -> Result<bool, Status> {
-    let request = v1::ListHistoryRequest { lease_id: lease_id.to_owned(), ..Default::default() };
-    Ok(client.history(request, 1).await?.iter().any(|lease| has_ended_as(lease, v1::EndCause::Cancelled)))
+async fn is_latest_cancelled(client: &Client, among: v1::ListHistoryRequest) -> Result<bool, Status> {
+    Ok(client.history(among, 1).await?.iter().any(|lease| has_ended_as(lease, v1::EndCause::Cancelled)))
+}
+
+pub async fn is_lease_cancelled(client: &Client, lease_id: &str) -> Result<bool, Status> {
+    is_latest_cancelled(client, v1::ListHistoryRequest { lease_id: lease_id.to_owned(), ..Default::default() }).await
+}
+
+/// Another rank of its gang may have had a later lease than the last that this one knows of.
+pub async fn is_job_cancelled(client: &Client, owner: &str, earlier: EarlierLeases) -> Result<bool, Status> {
+    let labels = marked([(JOB_LABEL.to_owned(), earlier.first.to_string())].into());
+    let later = v1::ListHistoryRequest { owner: owner.to_owned(), labels, ..Default::default() };
+    Ok(is_lease_cancelled(client, &earlier.last.to_string()).await? || is_latest_cancelled(client, later).await?)
 }

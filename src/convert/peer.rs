@@ -27,14 +27,15 @@ impl From<&JobReport> for peer::Outcome {
             failure: report.failure.as_deref().map(Into::into),
             exit_status: report.exit_status,
             ended_unix_nanos: report.gone_at.map(unix_nanos),
+            was_preempted: report.was_preempted,
         }
     }
 }
 
 impl From<peer::Outcome> for JobReport {
-    fn from(peer::Outcome { is_gone, failure, exit_status, ended_unix_nanos }: peer::Outcome) -> Self {
+    fn from(peer::Outcome { is_gone, failure, exit_status, ended_unix_nanos, was_preempted }: peer::Outcome) -> Self {
         let gone_at = ended_unix_nanos.map(time_of);
-        Self { is_gone, failure: failure.map(Into::into), exit_status, gone_at, was_preempted: false }
+        Self { is_gone, failure: failure.map(Into::into), exit_status, gone_at, was_preempted }
     }
 }
 

@@ -158,3 +158,42 @@ async fn ranks_that_are_being_ended_as_their_daemons_go_down_keep_their_status_a
     assert!(past.exit_status == Some(7) && past.chip_seconds >= 16.0 * least.as_secs_f64(), "{past:?}");
     assert_charged_no_later_than(&past, all_gone);
 }
+
+#[tokio::test]
+async fn a_gang_that_is_preempted_and_then_cancelled_while_a_daemon_is_down_does_not_queue_again() {
+    let mut pod = Pod::v4_32().await;
+    let script = "trap 'echo saving' TERM; echo started; until read line; do :; done; exit 7";
+    let arguments = "--gang a --chips 16 --preemptible --requeue";
+    let mut ranks = join_all(pod.daemons.iter().map(|daemon| daemon.job(arguments, script))).await;
+    let waiter = pod.daemons[0].enqueue(chips(16)).await;
+    join_all(ranks.iter().map(|rank| rank.prints("saving"))).await;
+    pod.daemons[3].stop(Signal::SIGKILL).await;
+    ranks[0].logs("host-3 cannot be heard").await;
+    for rank in &mut ranks[..3] {
+        rank.say("go").await;
+        rank.logs("goes back into the queue").await;
+    }
+    ranks[3].say("go").await;
+    waiter.release().await.unwrap();
+    assert_eq!(pod.daemons[0].run("cancel 1").await.ok(), "Cancelled 1 job: 1.\n");
+
+    pod.daemons[3].start_again().await;
+    for rank in &mut ranks {
+        assert_eq!(rank.finish().await.stdout.matches("started").count(), 1);
+    }
+    pod.daemons[0].until_map("................").await;
+    assert_says(&pod.daemons[0].past("1").await.ending.unwrap().message, "preempted");
+}
+
+#[tokio::test]
+async fn a_job_that_vanishes_with_its_daemon_is_charged_until_then() {
+    let mut pod = Pod::v4_32().await;
+    let job = pod.daemons[3].job("--chips 4", "").await;
+    let still_ran = SystemTime::now();
+    pod.daemons[3].stop(Signal::SIGKILL).await;
+    pod.daemons[0].until_map("............????").await;
+    wipe_out(job.pid);
+    pod.daemons[3].start_again().await;
+    let past = pod.daemons[0].past("1").await;
+    assert!(SystemTime::try_from(past.ended.unwrap()).unwrap() >= still_ran && past.chip_seconds > 0.0, "{past:?}");
+}

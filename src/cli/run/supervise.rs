@@ -100,7 +100,7 @@ pub async fn run_job(held: Held, options: &Options, arguments: &Arguments, front
 
     // A job can still be cancelled while what is left of it ends.
     let was_preempted =
-        was_preempted && (report.job_ended || !requeue::is_cancelled(&client, &lease.id).await.unwrap_or(false));
+        was_preempted && (report.job_ended || !requeue::is_lease_cancelled(&client, &lease.id).await.unwrap_or(false));
     let is_told = tell.take_output() == Some(true);
     let report = v1::ReleaseRequest { preempted: was_preempted, ..report.clone() };
     let untold = report_gone(&client, &report, is_told, gone_at).await.filter(|_| must_be_heard);
@@ -225,18 +225,21 @@ impl<'a> Supervised<'a> {
 
     /// Ends the job when its lease ends, or is about to.
     async fn outcome(&mut self, guard: &mut LeaseGuard, progress: &mut Progress) -> ExitStatus {
+        // A notice may have come with the grant.
+        self.follow_notice(self.lease);
         let why = loop {
             let update = tokio::select! {
                 biased;
                 status = self.job.outcome() => return status,
                 update = guard.next() => update,
             };
-            match &update {
-                Update::Lease(lease) => self.follow_notice(lease),
-                Update::Disconnected => {}
-                Update::Ended(status) => break status.clone(),
+            if let Update::Lease(lease) = &update {
+                self.follow_notice(lease);
             }
             progress.tell(&update).await;
+            if let Update::Ended(status) = update {
+                break status;
+            }
         };
         self.is_cut_short = true;
         let grace = self.grace_after(&guard.lease(), &why);

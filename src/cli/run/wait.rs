@@ -18,7 +18,7 @@ use crate::{
         requeue::{self, JOB_LABEL},
         session::Options,
     },
-    job::Front,
+    job::{EarlierLeases, Front},
 };
 
 /// Ctrl-C must not wait long for a daemon that is not answering.
@@ -77,7 +77,7 @@ pub async fn for_chips(
                 background.accepted(lease.id.parse()?, circumstances.earlier.map(|earlier| earlier.first))?;
             }
             if let Some(earlier) = circumstances.earlier
-                && cancel_if_cancelled(options, earlier.last, &lease.id).await?
+                && cancel_if_cancelled(options, earlier, &lease).await?
             {
                 bail!("the job was cancelled as it went back into the queue");
             }
@@ -113,17 +113,21 @@ pub async fn for_chips(
             over = &mut called_off => return over,
             running = front.until_running() => running?,
         }
+        output::note_without_blocking(
+            "its turn came while it was suspended, so it queues again with a new id".to_owned(),
+        )
+        .await;
     }
 }
 
-/// Cancels a requeued job's new lease if its last has been cancelled, and returns whether it has.
-async fn cancel_if_cancelled(options: &Options, last: u64, new: &str) -> anyhow::Result<bool> {
+/// Cancels a requeued job's new lease if an earlier one has been cancelled, and returns whether it has.
+async fn cancel_if_cancelled(options: &Options, earlier: EarlierLeases, new: &v1::Lease) -> anyhow::Result<bool> {
     let check = async |client: &Client| {
-        let is_cancelled = requeue::is_cancelled(client, &last.to_string()).await?;
+        let is_cancelled = requeue::is_job_cancelled(client, &new.owner, earlier).await?;
         if is_cancelled {
             // It fails if `tpud cancel`, or another rank, has been quicker.
             let _ = client
-                .send_release(v1::ReleaseRequest { lease_id: new.to_owned(), cancel: true, ..Default::default() })
+                .send_release(v1::ReleaseRequest { lease_id: new.id.clone(), cancel: true, ..Default::default() })
                 .await;
         }
         Ok(is_cancelled)

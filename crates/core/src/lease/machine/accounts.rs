@@ -45,6 +45,14 @@ impl Step<'_> {
         }
     }
 
+    /// For a lease that has drained for a good while. Its account was closed on the belief that nothing of it was left.
+    pub(super) fn reopen_account_if_overstaying(&self, lease: &mut Lease) {
+        if lease.account.is_closed && lease.chips.iter().any(|&chip| self.machine.is_seen_open(chip)) {
+            lease.account.is_closed = false;
+            lease.volatile.is_out_of_touch = false;
+        }
+    }
+
     fn charge_until(&mut self, lease: &mut Lease, until: SystemTime) {
         if lease.fence == 0 || lease.account.is_closed {
             return;
@@ -74,6 +82,7 @@ impl Step<'_> {
     pub(super) fn checkpoint(&mut self, lease: &Lease) {
         let mut lease = lease.clone();
         lease.note_load(self.now.time);
+        self.reopen_account_if_overstaying(&mut lease);
         if !(lease.volatile.is_out_of_touch && self.machine.is_cut_off(&lease)) {
             self.charge(&mut lease);
             // Only a holder that is still expected back can have news of the outage after this long.

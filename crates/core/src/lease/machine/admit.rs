@@ -175,10 +175,18 @@ impl Step<'_> {
 
     pub(super) fn stranded(&mut self, id: LeaseId, seat: Option<Seat>) {
         let Ok(lease) = self.machine.live_lease(id).cloned() else { return };
-        let lease = self.unfollow(&lease, seat);
-        if lease.volatile.followers == 0 {
-            self.await_return(&lease.with(|it| it.volatile.is_out_of_touch = lease.has_a_job_that_runs()));
+        let mut lease = self.unfollow(&lease, seat);
+        if lease.volatile.followers > 0 {
+            return;
         }
+        if lease.has_a_job_that_runs() && !lease.volatile.is_out_of_touch {
+            // It is known to have run until now.
+            let mut charged = Arc::unwrap_or_clone(lease);
+            self.charge(&mut charged);
+            charged.volatile.is_out_of_touch = true;
+            lease = self.save(charged);
+        }
+        self.await_return(&lease);
     }
 
     fn unfollow(&mut self, lease: &Lease, seat: Option<Seat>) -> Arc<Lease> {

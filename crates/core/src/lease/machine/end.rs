@@ -81,14 +81,14 @@ impl Step<'_> {
         let message = format!("cancelled by {by}");
         match &lease.phase {
             // Its job may be about to ask again.
-            Phase::Draining { ending, occupied: true } if ending.cause == Cause::Preempted => {
+            &Phase::Draining { ref ending, occupied } if ending.cause == Cause::Preempted => {
                 let ending = Ending {
                     cause: Cause::Cancelled,
                     message: format!("{}, and then {message}", ending.message).into(),
                     ..ending.clone()
                 };
                 self.remember(id, &ending);
-                self.drain(lease.with(|it| it.phase = Phase::Draining { ending, occupied: true }));
+                self.drain(lease.with(|it| it.phase = Phase::Draining { ending, occupied }));
             }
             _ => self.end(&self.machine.live_lease(id)?.clone(), Ending::new(Cause::Cancelled, message)),
         }
@@ -273,7 +273,9 @@ impl Step<'_> {
             self.begin_draining(lease, ending.clone(), false);
         } else {
             // From now on it counts as stuck.
-            self.update(lease.with(|it| it.volatile.phase_until = None));
+            let mut lease = lease.with(|it| it.volatile.phase_until = None);
+            self.reopen_account_if_overstaying(&mut lease);
+            self.update(lease);
             self.reschedule = true;
         }
     }

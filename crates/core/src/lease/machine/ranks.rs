@@ -79,6 +79,9 @@ impl Step<'_> {
             let message = format!("the gang's rank {number} on {} {verb}: {how}", self.machine.host_name(host));
             let ending = match lease.notice().filter(|notice| notice.due.is_some()) {
                 Some(notice) => Ending::new(notice.ending.cause, format!("{}; {message}", notice.ending.message)),
+                None if report.was_preempted && lease.request.preemptible => {
+                    Ending::new(Cause::Preempted, format!("preempted; {message}"))
+                }
                 None => Ending::new(cause, message),
             };
             self.end(&Arc::new(after), Ending { exit_status: report.exit_status, ..ending });

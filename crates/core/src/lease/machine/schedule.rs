@@ -62,6 +62,16 @@ struct Pass {
     earlier_earmark: Option<(LeaseId, Place)>,
     /// By demand, and whether the waiter is preemptible.
     failures: HashMap<(Demand, bool), Failures>,
+    yielding: Yielding,
+}
+
+/// What a pass does with the waiters that are [sure to yield](Request::is_sure_to_yield).
+#[derive(Clone, Copy, PartialEq)]
+enum Yielding {
+    MustWait,
+    /// One has been found that could start. It and every later preemptible waiter are left for another pass.
+    AreWaiting,
+    MayStart,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -148,7 +158,18 @@ impl Step<'_> {
             return;
         }
         self.reorder_queue();
-        let mut pass = self.begin_pass();
+        // A job that yields is not started on chips from which a waiter behind it would preempt it at once.
+        if self.pass_over_queue(&before, Yielding::MustWait) == Yielding::AreWaiting {
+            self.pass_over_queue(&before, Yielding::MayStart);
+        }
+        if self.machine.plan != before {
+            self.machine.revision += 1;
+            self.give_and_withdraw_notices(&before);
+        }
+    }
+
+    fn pass_over_queue(&mut self, before: &Plan, yielding: Yielding) -> Yielding {
+        let mut pass = self.begin_pass(before, yielding);
         let queue = self.machine.ledger.queue();
         let claimants = self.machine.plan.claims.keys().map(|id| &queue.waiters()[id]);
         let firsts = queue.heads_of_lines().chain(claimants);
@@ -168,21 +189,19 @@ impl Step<'_> {
                 self.keep_room_under_cap(&waiter, &pass);
             }
         }
-        if self.machine.plan != before {
-            self.machine.revision += 1;
-            self.give_and_withdraw_notices(&before);
-        }
+        pass.yielding
     }
 
     /// Drops the claims that no longer make sense, and sets the earmark aside to be earned again.
-    fn begin_pass(&mut self) -> Pass {
+    fn begin_pass(&mut self, before: &Plan, yielding: Yielding) -> Pass {
         let machine = &mut *self.machine;
         let free = machine.free();
         let attainable = machine.attainable();
         let leased = machine.ledger.chips();
         let clearable =
             free.clone().with(&leased.preemptible).with(&leased.idle).with(&leased.draining).within(&attainable);
-        let earlier_earmark = machine.plan.earmark.take();
+        let earlier_earmark = before.earmark.clone();
+        machine.plan.earmark = None;
         machine.plan.next_for_earmark = None;
         machine.plan.first_under_cap.clear();
         for (id, place) in machine.plan.claims.clone() {
@@ -197,7 +216,7 @@ impl Step<'_> {
         }
         let offer = machine.plan.exclude_from(free);
         let claimable = machine.plan.exclude_from(clearable);
-        Pass { offer, claimable, attainable, earlier_earmark, failures: HashMap::new() }
+        Pass { offer, claimable, attainable, earlier_earmark, failures: HashMap::new(), yielding }
     }
 
     /// Returns false if those behind this waiter in its line need not be tried.
@@ -207,7 +226,8 @@ impl Step<'_> {
             self.serve_claimant(waiter, &claim, pass);
             return true;
         }
-        if !self.machine.is_within_cap(request, waiter.id) {
+        let is_put_off = request.preemptible && pass.yielding == Yielding::AreWaiting;
+        if is_put_off || !self.machine.is_within_cap(request, waiter.id) {
             return false;
         }
 
@@ -218,6 +238,10 @@ impl Step<'_> {
         failed.to_fit = place.is_none();
         if place.is_none() && is_there {
             place = machine.place_on_loan(request, waiter.id, waiter.time_limit, &pass.offer, self.now.time);
+        }
+        if place.is_some() && request.is_sure_to_yield() && pass.yielding == Yielding::MustWait {
+            pass.yielding = Yielding::AreWaiting;
+            return false;
         }
         if let Some(place) = place {
             pass.keep(&place);

@@ -1,7 +1,7 @@
 //! Fair turns, loans and limits, one rule at a time.
 
 use super::{bench::Bench, *};
-use crate::lease::{Cause, ChipState, Demand, Priority, machine::turns::MOST_OVERTAKES};
+use crate::lease::{Cause, ChipState, Demand, JobReport, Priority, Process, machine::turns::MOST_OVERTAKES};
 
 const MINUTE: Duration = Duration::from_secs(60);
 
@@ -133,6 +133,36 @@ fn a_preemptible_waiter_keeps_no_chips_from_ordinary_jobs_and_those_starve_no_la
     assert!(!bench.is_active(later));
     bench.send(Event::release(large));
     assert!(bench.is_active(later));
+}
+
+#[test]
+fn a_preemptible_job_is_not_started_only_to_be_preempted() {
+    let mut bench = Bench::new("v4-8", None);
+    let holder = bench.ask(request("a", 2));
+    let yielding = bench.ask(Request { preemptible: true, ..job("b", 4, None) });
+    let ordinary = bench.ask(request("c", 4));
+    bench.send(Event::release(holder));
+    assert!(bench.is_active(ordinary) && !bench.is_active(yielding));
+    bench.send(Event::release(ordinary));
+    assert!(bench.is_active(yielding));
+}
+
+#[test]
+fn what_keeps_a_chip_open_is_charged_although_its_job_went_in_an_outage() {
+    let mut bench = Bench::new("v4-8", None);
+    let id = bench.ask(Request { job: Some(Process { pid: 7, start_ticks: 1 }), ..request("a", 1) });
+    bench.open(0, true);
+    let gone_at = Some(bench.now.wall + MINUTE);
+    bench.pass(MINUTE * 2);
+    bench.send(Event::Resumed);
+    bench.send(Event::Release { id, by: None, report: JobReport { is_gone: true, gone_at, ..JobReport::default() } });
+    let charge = |bench: &Bench| {
+        let lease = bench.machine.lease(id).unwrap();
+        lease.account.chip_seconds + lease.uncharged(bench.now.wall)
+    };
+    assert_eq!(charge(&bench), 60.0);
+    bench.pass(MINUTE);
+    assert_eq!(charge(&bench), 180.0);
 }
 
 #[test]
