@@ -17,7 +17,7 @@ use tpud_core::{
 };
 
 use super::{
-    Confinement, Link, Sandbox,
+    Confinement, Link, Sandbox, heap,
     supervisor::{self, DriverProcess, Fault},
 };
 use crate::{
@@ -114,6 +114,9 @@ impl HostedLeases {
         stop: &CancellationToken,
     ) -> Result<()> {
         let request = self.open_request(platform, lease)?;
+        if platform.can_compute() {
+            heap::keep_freed_memory();
+        }
         let mut process = DriverProcess::start(variables?, self.sandbox(platform)).await?;
         let link = Link::new(process.control.clone());
         let life = async {

@@ -5,6 +5,8 @@
 //! its standard input. [`lane`] says what passes through that.
 
 mod confine;
+#[allow(unsafe_code)]
+mod heap;
 mod hosted;
 mod lane;
 mod link;
