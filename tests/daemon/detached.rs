@@ -135,6 +135,14 @@ async fn a_job_that_ends_or_is_requeued_while_the_daemon_is_away_is_not_lost() {
     daemon.run("cancel 2").await.ok();
 }
 
+#[tokio::test]
+async fn a_job_that_starts_under_a_notice_gets_its_term_at_once() {
+    let daemon = Daemon::simulate("v4-8").await;
+    daemon.acquire(chips(1)).await;
+    daemon.run("revoke 1 --grace 1h").await.ok();
+    assert_eq!(daemon.run("run --lease 1 -- sleep 1000").await.status.signal(), Some(15));
+}
+
 const SAVES_UNTIL_TOLD: &str = "trap 'echo saving' TERM; echo started; until read line; do :; done; exit";
 
 #[tokio::test]

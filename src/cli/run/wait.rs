@@ -77,7 +77,7 @@ pub async fn for_chips(
                 background.accepted(lease.id.parse()?, circumstances.earlier.map(|earlier| earlier.first))?;
             }
             if let Some(earlier) = circumstances.earlier
-                && cancel_if_cancelled(options, earlier, &lease).await?
+                && cancel_if_cancelled(options, earlier, &lease).await
             {
                 bail!("the job was cancelled as it went back into the queue");
             }
@@ -121,7 +121,7 @@ pub async fn for_chips(
 }
 
 /// Cancels a requeued job's new lease if an earlier one has been cancelled, and returns whether it has.
-async fn cancel_if_cancelled(options: &Options, earlier: EarlierLeases, new: &v1::Lease) -> anyhow::Result<bool> {
+async fn cancel_if_cancelled(options: &Options, earlier: EarlierLeases, new: &v1::Lease) -> bool {
     let check = async |client: &Client| {
         let is_cancelled = requeue::is_job_cancelled(client, &new.owner, earlier).await?;
         if is_cancelled {
@@ -132,7 +132,8 @@ async fn cancel_if_cancelled(options: &Options, earlier: EarlierLeases, new: &v1
         }
         Ok(is_cancelled)
     };
-    options.through_outages(Duration::MAX, check).await
+    // A history that cannot be read must not cost the job its place.
+    options.through_outages(Duration::MAX, check).await.unwrap_or(false)
 }
 
 /// Also refuses a command that could not work, before it joins the queue.
