@@ -19,6 +19,13 @@ async fn pod_with_ranks(host_silence: &str) -> (Pod, Vec<Running>) {
     (pod, ranks)
 }
 
+/// Returns once every daemon has noticed.
+async fn kill_etcd(pod: &mut Pod) {
+    pod.etcd_process.signal(Signal::SIGKILL);
+    pod.etcd_process.finish().await;
+    join_all(pod.daemons.iter().map(|daemon| daemon.process.logs("no quorum"))).await;
+}
+
 async fn assert_all_end_saying(ranks: &mut [Running], why: &str) {
     for rank in ranks {
         rank.logs(why).await;
@@ -69,9 +76,7 @@ async fn a_daemon_that_is_down_ends_nothing_and_its_ranks_outcome_still_counts()
 #[tokio::test]
 async fn outcomes_are_kept_through_an_outage_of_etcd_and_a_restart() {
     let (mut pod, mut ranks) = pod_with_ranks("1h").await;
-    pod.etcd_process.signal(Signal::SIGKILL);
-    pod.etcd_process.finish().await;
-    join_all(pod.daemons.iter().map(|daemon| daemon.process.logs("no quorum"))).await;
+    kill_etcd(&mut pod).await;
     ranks[0].finish().await.ok();
     ranks[1].say("5").await;
     assert_eq!(ranks[1].finish().await.status.code(), Some(5));
@@ -90,9 +95,7 @@ async fn outcomes_are_kept_through_an_outage_of_etcd_and_a_restart() {
 #[tokio::test]
 async fn a_gang_that_ends_in_an_outage_is_charged_until_its_last_rank_has_ended() {
     let (mut pod, mut ranks) = pod_with_ranks("1h").await;
-    pod.etcd_process.signal(Signal::SIGKILL);
-    pod.etcd_process.finish().await;
-    join_all(pod.daemons.iter().map(|daemon| daemon.process.logs("no quorum"))).await;
+    kill_etcd(&mut pod).await;
     for host in [0, 2, 3] {
         ranks[host].finish().await.ok();
     }
